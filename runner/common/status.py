@@ -14,6 +14,8 @@ class Status(StrEnum):
     FINISHED = "finished"
     EARLY_STOPPED = "early_stopped"
     PRUNED = "pruned"
+    PAUSED = "paused"
+    """A sweep's trial that was stopped with a checkpoint, and may go on if it earns it."""
     INTERRUPTED = "interrupted"
     FAILED = "failed"
     DAMAGED = "damaged"
@@ -21,7 +23,7 @@ class Status(StrEnum):
     PENDING = "pending"
     """A sweep's trial that has not started."""
     SKIPPED = "skipped"
-    """A sweep's trial that won't start, because another repeat of its setting was pruned."""
+    """A sweep's trial that won't start, because another repeat of its setting is behind."""
 
     __repr__ = str.__repr__
 

@@ -18,6 +18,7 @@ STATUS_STYLES: dict[str, str] = {
     Status.EARLY_STOPPED: "green",
     Status.RUNNING: "cyan",
     Status.PRUNED: "yellow",
+    Status.PAUSED: "yellow",
     Status.INTERRUPTED: "yellow",
     Status.FAILED: "bold red",
     Status.DAMAGED: "red",

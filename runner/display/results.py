@@ -51,5 +51,5 @@ def show_result(output: Output, result: Result, folder: str, unit: str = "steps"
 
 
 def show_how_to_continue(output: Output, status: Status, folder: str) -> None:
-    if status in (Status.INTERRUPTED, Status.FAILED):
+    if status in (Status.INTERRUPTED, Status.PAUSED, Status.FAILED):
         output.note(f"To continue: runner resume {argument(folder)}")

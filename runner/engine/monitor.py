@@ -117,10 +117,15 @@ class Stopping:
         self.status: Status | None = None
         """How the run ends, once a hook has asked and the processes have agreed."""
         self._asked: Status | None = None
+        self.is_paused = False
 
     def on_signal(self, number: int) -> None:
         """Ask for a checkpoint and an exit. This is safe to call from a signal handler."""
         self.signal = number
+
+    def pause(self) -> None:
+        """Ask for a checkpoint and an exit after this step. As with a signal, no row is added."""
+        self.is_paused = True
 
     def ask(self, status: str, too_late: bool) -> None:
         if status not in _STOPS[1:]:
@@ -135,8 +140,9 @@ class Stopping:
         if self._ranks.size == 1:
             return self.signal, False
         asked = _STOPS.index(self._asked or self.status)
-        signal, stop, anywhere = self._ranks.all_reduce_max(self.signal, asked, flag)
-        self.status = _STOPS[int(stop)]
+        own = self.signal, asked, flag, self.is_paused
+        signal, stop, anywhere, paused = self._ranks.all_reduce_max(*own)
+        self.status, self.is_paused = _STOPS[int(stop)], bool(paused)
         if signal:
             self.signal = int(signal)
         return int(signal), bool(anywhere)

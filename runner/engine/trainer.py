@@ -227,7 +227,8 @@ class Trainer:
             if self.counter.finished or (self.stopping.status and self.counter.step > 1):
                 self.step.gradients.check_scale(self.counter.step)
             self.between_steps = True
-            done = Status.FINISHED if self.counter.finished else Status.INTERRUPTED
+            unfinished = Status.PAUSED if self.stopping.is_paused else Status.INTERRUPTED
+            done = Status.FINISHED if self.counter.finished else unfinished
             self.status = self.stopping.status or done
         return self.metrics
 
@@ -307,7 +308,7 @@ class Trainer:
         self.hooks.after_step(self, checkpoint_stage=True)
         if after_phase := self.step.parts.after_phase:
             after_phase("hooks")
-        return ending or bool(signal)
+        return ending or bool(signal) or self.stopping.is_paused
 
     @property
     def ending(self) -> bool:

@@ -204,7 +204,8 @@ class Checkpoint(Hook):
         try:
             # After an exception the state may be from the middle of a step.
             if trainer.between_steps:
-                if self._saved_at != step and trainer.status is Status.INTERRUPTED:
+                may_go_on = trainer.status in (Status.INTERRUPTED, Status.PAUSED)
+                if self._saved_at != step and may_go_on:
                     self.on_due(trainer)
                 elif self._saved_at != step:
                     self._wait_for_copies("last", step)

@@ -311,6 +311,11 @@ def bases_of(trial: TrialRecord) -> list[int]:
     return trial.get("bases", [0])
 
 
+def steps_trained(trial: TrialRecord) -> int:
+    """Earlier releases recorded only how far a trial got."""
+    return trial.get("steps_trained", trial["steps"])
+
+
 def took_later_figures(trial: TrialRecord, resumed_at: int) -> bool:
     """Whether sweep.json has the trial's figures from after its own resume, as in release 0.1.0."""
     return "bases" not in trial and trial["steps"] > resumed_at

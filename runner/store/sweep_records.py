@@ -24,6 +24,8 @@ class TrialRecord(TypedDict):
     steps: int
     epochs: int
     seconds: float
+    steps_trained: NotRequired[int]
+    """The steps that were computed for the trial, counting those that were computed again."""
     threads: NotRequired[int]
     bases: NotRequired[list[int]]
     """The indices in the sweep's `bases` on which the trial ran."""
@@ -123,6 +125,7 @@ class SweepRecord(TypedDict):
     importance: dict[str, float] | None
     trials: list[TrialRecord]
     settings: list[SettingRecord]
+    steps_trained: NotRequired[int]
     defaults: NotRequired[int]
     """The edition of the built-in defaults that the trials take."""
     request: NotRequired[Request]

@@ -15,7 +15,7 @@ from runner.errors import StoreError, warn
 from runner.experiment.provenance import trust
 from runner.experiment.provenance.changes import affects_result
 from runner.results.ranking import has_rank, ranked
-from runner.store.migrations import DEFAULTS, bases_of, took_later_figures
+from runner.store.migrations import DEFAULTS, bases_of, steps_trained, took_later_figures
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
@@ -77,6 +77,7 @@ class SweepState:
                 steps=0,
                 epochs=0,
                 seconds=0,
+                steps_trained=0,
             )
             self.trials.append(trial)
             setting["trials"].append(trial["number"])
@@ -92,6 +93,7 @@ class SweepState:
 
     def start_over(self, trial: TrialRecord) -> Path:
         """Set the trial's folder aside, and return where it has gone."""
+        trial["steps_trained"] = steps_trained(trial)
         trial.update({"value": None, "steps": 0, "epochs": 0})
         trial.pop("bases", None)
         trial.pop("threads", None)
@@ -122,6 +124,7 @@ class SweepState:
                     f"{folder.result} is damaged, so the sweep goes by its own record of the trial."
                 )
             return None
+        trial["steps_trained"] = steps_trained(trial) + max(0, steps - trial["steps"])
         trial["steps"], trial["epochs"] = steps, epochs
         if result.status.is_done and "threads" not in trial:
             with suppress(StoreError, KeyError):
@@ -169,6 +172,7 @@ class SweepState:
         self.record["best"] = self._best(finished[0]) if finished else None
         means = [each["mean"] or 0 for each in finished]
         self.record["importance"] = importance([each["params"] for each in finished], means)
+        self.record["steps_trained"] = sum(map(steps_trained, self.trials))
         self.record["caveats"] = caveats(self.record)
         trust.remember(self.record, trust.sweep_content(self.folder.record, self.record))
         write_json(self.folder.record, self.record, durable)

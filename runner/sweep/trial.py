@@ -19,12 +19,14 @@ from runner.common.processes.signals import Signals, release_signals
 from runner.common.status import Status
 from runner.config import Config
 from runner.display.output import Output
+from runner.engine.hook import Hook
 from runner.experiment import lifecycle
 from runner.experiment.provenance import trust
 from runner.experiment.provenance.code import Snapshot
 from runner.store.migrations import names_as_in
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
+from runner.sweep.pause import Pause, PausePoint
 
 SHOW_STACK: int | None = getattr(signal, "SIGURG", None)
 """The signal that makes a trial print its stack. A trial that isn't ready yet ignores it."""
@@ -55,6 +57,7 @@ class TrialSpec:
     """The arguments of `Prune`, if the pruner judges this trial."""
     debug: bool = False
     minutes: float | None = None  # From `sweep.trial_minutes`.
+    pause: PausePoint | None = None
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
     @property
@@ -140,7 +143,7 @@ def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     import torch
 
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-    hooks = {}
+    hooks: dict[str, Hook] = {"_pause": Pause(spec.pause, spec.folder)} if spec.pause else {}
     if spec.pruning is not None:
         from runner.sweep.search import Prune
 
