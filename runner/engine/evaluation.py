@@ -133,6 +133,10 @@ class Scores:
                 f"{type(task).__name__} gave no output for the evaluators. Return "
                 "runner.BatchResult(loss, output=..., target=...), or use evaluators=[]."
             )
+        for part in result.parts() if self.evaluators else ():
+            self._update(task, part)
+
+    def _update(self, task: Task, result: BatchResult) -> None:
         by_need: dict[str, Compared | None] = {}
         for key, evaluator in self.evaluators.items():
             if evaluator.needs not in by_need:

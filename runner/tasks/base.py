@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -54,6 +54,10 @@ class BatchResult:
     def for_evaluators(self, task: Task, needs: str) -> Compared | None:
         """The (output, target, weight) for evaluators with these `needs`. None skips the batch."""
         return task.scores(self.output, needs), self.target, self.weight
+
+    def parts(self) -> Iterable[BatchResult]:
+        """What the evaluators get, one after another. An output too large to hold has several."""
+        return (self,)
 
 
 LossOf = Callable[[Batch], BatchResult | Tensor]

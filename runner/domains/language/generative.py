@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,10 +14,10 @@ from torch import Tensor, nn
 
 from runner.common import arguments, findings
 from runner.common.artefacts import Artefact, Cell
-from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.data.preprocessing import KeptFiles
 from runner.data.splits import Splits
+from runner.domains.language.token_losses import LabelledTokens, labelled_tokens
 from runner.errors import ConfigError, DataError, warn
 from runner.integrations.hf.generation import GeneratedText, Generator
 from runner.integrations.hf.processors import has_processor
@@ -24,7 +25,16 @@ from runner.integrations.hf.targets import TextTargets
 from runner.tasks import batches
 from runner.tasks.base import BatchResult, Compared, SplitEvents, Task, ValidationModel
 from runner.tasks.decoders import Columns, Decoder
-from runner.tasks.losses import Loss, ignored_label, mean_loss, plain_cross_entropy
+from runner.tasks.inspection import has_own_batch_code
+from runner.tasks.losses import (
+    Count,
+    Loss,
+    ignored_label,
+    mean_loss,
+    plain_cross_entropy,
+    unreduced,
+    weighted_mean,
+)
 
 _DEFAULT_NEW_TOKENS = 128
 _SAMPLES = 8
@@ -37,6 +47,11 @@ class _HeldOutResult(BatchResult):
 
     texts: Callable[[], Compared | None] | None = None
     """Generates the texts. That is slow, so it is called only if an evaluator asks."""
+    later: Callable[[], Iterable[BatchResult]] = tuple
+    """Computes the logits after the first chunk of them, which is `output`."""
+
+    def parts(self) -> Iterable[BatchResult]:
+        return chain([self], self.later())
 
     def for_evaluators(self, task: Task, needs: str) -> Compared | None:
         if needs != "text":
@@ -109,21 +124,28 @@ class Generative(Task, SplitEvents, ABC):
             given, targets = self._aligned(model, inputs, targets)
             if hasattr(getattr(model, "config", None), "use_cache"):
                 given = {"use_cache": False, **given}
-        rows, places = (targets != ignored_label(self)).nonzero(as_tuple=True)
-        output = _call_at(model, given, rows, places)
-        logits, wanted = batches.main_output(output), targets[rows, places]
-        logits = (logits[rows, places] if logits.shape[:2] == targets.shape else logits[0]).float()
-        by_token = None if weight is None else weight[rows]
-        fast = plain_cross_entropy(loss, logits, wanted) if weight is None else None
-        value, count = fast or mean_loss(loss, logits, wanted, by_token)
-        if (routing := getattr(output, "aux_loss", None)) is not None:  # A mixture of experts.
+        # Only cross-entropy is known to be a sum over tokens, and a subclass may read the logits.
+        in_chunks = type(loss) is nn.CrossEntropyLoss and not has_own_batch_code(self)
+        tokens = labelled_tokens(model, given, targets, ignored_label(self), in_chunks)
+        by_token = None if weight is None else weight[tokens.rows]
+        value, count = _mean_over_tokens(loss, tokens, by_token)
+        if (
+            routing := getattr(tokens.output, "aux_loss", None)
+        ) is not None:  # A mixture of experts.
             value = value + getattr(model, "router_aux_loss_coef", 0.0) * routing
         summed = getattr(loss, "reduction", None) == "sum"
-        result = _HeldOutResult(value, count, logits, wanted, by_token, summed=summed)
-        if not model.training and isinstance(inputs, Mapping):
+        first = slice(len(tokens.logits))
+        scored = tokens.logits, tokens.labels[first], None if by_token is None else by_token[first]
+        result = _HeldOutResult(value, count, *scored, summed=summed)
+        if not model.training:
             kind = labels.device.type
             precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-            result.texts = partial(self._texts, model, batch, labels, weight, precision or None)
+            if tokens.later:
+                result.later = partial(
+                    _later_chunks, result.loss, tokens, by_token, precision or None
+                )
+            if isinstance(inputs, Mapping):
+                result.texts = partial(self._texts, model, batch, labels, weight, precision or None)
         return result
 
     def _texts(
@@ -241,18 +263,29 @@ def _real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
     return [row[real].tolist() for row, real in zip(values.cpu(), mask, strict=True)]
 
 
-def _call_at(model: nn.Module, inputs: Batch, rows: Tensor, places: Tensor) -> ModelOutput:
-    """Call the model, if possible with logits only for the given positions, as a single row.
+def _mean_over_tokens(
+    loss: Loss, tokens: LabelledTokens, weight: Tensor | None
+) -> tuple[Tensor, Count]:
+    if not tokens.later:
+        fast = plain_cross_entropy(loss, tokens.logits, tokens.labels) if weight is None else None
+        return fast or mean_loss(loss, tokens.logits, tokens.labels, weight)
+    assert isinstance(loss, nn.CrossEntropyLoss)
+    by_class = None if loss.reduction == "sum" else loss.weight
+    items = 1 if by_class is None else by_class[tokens.labels]
+    return weighted_mean(tokens.losses(unreduced(loss)), weight, items)
 
-    With a large vocabulary, logits are most of a small model's time and memory.
-    """
-    find_head = getattr(uncompiled(model), "get_output_embeddings", lambda: None)
-    takes_labels = isinstance(inputs, Mapping) and "labels" in inputs
-    with ExitStack() as undo:
-        if not (takes_labels or torch.compiler.is_compiling()) and (head := find_head()):
-            hook = head.register_forward_pre_hook(lambda _, args: args[0][rows, places][None])
-            undo.callback(hook.remove)
-        return batches.call(model, inputs)
+
+def _later_chunks(
+    loss: Tensor, tokens: LabelledTokens, weight: Tensor | None, precision: torch.dtype | None
+) -> Iterator[BatchResult]:
+    """What the evaluators get of each chunk after the first."""
+    start = len(tokens.logits)
+    for states in tokens.later:
+        with torch.autocast(loss.device.type, precision, enabled=precision is not None):
+            logits = tokens.to_logits(states).float()
+        own = slice(start, start := start + len(states))
+        weights = None if weight is None else weight[own]
+        yield _HeldOutResult(loss, len(states), logits, tokens.labels[own], weights)
 
 
 class TextDecoder(Decoder):
