@@ -1,6 +1,7 @@
 """Evaluators of language: perplexity, tagged spans, and generated text against references."""
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -16,6 +17,11 @@ from runner.evaluators.labels import LabelEvaluator
 from runner.evaluators.tensors import as_scores, as_tensor, ratio, total_weight, weighted_sum
 
 _OPENING, _CLOSING, _INSIDE = ("B", "S", "U"), ("E", "S", "L", "U"), ("I", "M")
+_HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+# Thai, Lao, Tibetan, Burmese, Khmer and Japanese kana.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3041-\u30fa\uff66-\uff9f"
+_UNITS = (f"[^\\W\\d{_HAN}{_UNSPACED}]+", f"[{_HAN}]", f"[{_UNSPACED}]")
+_AUTOMATIC = ("13a", "zh", "char")
 
 
 class Perplexity(LabelEvaluator):
@@ -143,23 +149,29 @@ class TextMatch(Evaluator):
     """Exact match, chrF and BLEU of the whole corpus, from sums of each row's n-gram counts.
 
     Args:
-        tokenize: sacrebleu's tokenizer for BLEU. "zh" and "char" suit text without spaces.
+        tokenize: sacrebleu's tokenizer for BLEU. "auto" takes "zh" if the references are mostly
+            Chinese, "char" for other scripts without spaces, and else "13a".
     """
 
     type = "text_match"
     needs = "text"
-    sums = ("matches", "weight", "chrf_counts", "bleu_counts")
+    sums = ("matches", "weight", "chrf_counts", "bleu_counts", "units")
     matches: float
     weight: float
     chrf_counts: Tensor
     bleu_counts: Tensor
+    """For each tokenizer in turn, as only the whole corpus tells which one suits."""
+    units: Tensor
+    """The references' spaced words, Chinese characters and other unspaced characters."""
 
-    def __init__(self, tokenize: str = "13a", prefix: str = "") -> None:
+    def __init__(self, tokenize: str = "auto", prefix: str = "") -> None:
         self.names = dict.fromkeys(("exact_match", "chrf", "bleu"), "max")
         super().__init__(prefix)
-        self.tokenize = self._choice("tokenize", tokenize, ("13a", "intl", "zh", "char", "none"))
+        self.tokenize = self._choice("tokenize", tokenize, ("auto", *_AUTOMATIC, "intl", "none"))
         metrics = import_extra("sacrebleu.metrics", "hf")
-        self._chrf, self._bleu = metrics.CHRF(), metrics.BLEU(tokenize=tokenize, force=True)
+        names = _AUTOMATIC if tokenize == "auto" else (tokenize,)
+        self._chrf = metrics.CHRF()
+        self._bleus = [metrics.BLEU(tokenize=name, force=True) for name in names]
 
     def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         """`output` has a string for each row, and `target` a string or a list of them."""
@@ -183,10 +195,12 @@ class TextMatch(Evaluator):
         ]
         streams = list(zip_longest(*references))
         # sacrebleu has no public way to chrF's counts.
+        bleu_counts = [bleu._extract_corpus_statistics(texts, streams) for bleu in self._bleus]
         rows = {
             "matches": matches,
             "chrf_counts": self._chrf._extract_corpus_statistics(texts, streams),
-            "bleu_counts": self._bleu._extract_corpus_statistics(texts, streams),
+            "bleu_counts": np.hstack(bleu_counts),
+            "units": [[len(re.findall(u, " ".join(each))) for u in _UNITS] for each in references],
         }
         sums = {name: weights @ ones.new_tensor(values) for name, values in rows.items()}
         self.add(weight=weights.sum(), **sums)
@@ -204,16 +218,26 @@ class TextMatch(Evaluator):
     def compute(self) -> dict[str, float]:
         if not self.weight:
             return dict.fromkeys(("exact_match", "chrf", "bleu"), math.nan)
-        length, wanted, *counts = self.bleu_counts.tolist()
+        chosen = self._suitable_tokenizer() if self.tokenize == "auto" else 0
+        length, wanted, *counts = self.bleu_counts.view(len(self._bleus), -1)[chosen].tolist()
         # sacrebleu wants whole lengths, but weighted ones have fractions. Only their ratio counts.
         length, wanted = round(length * 2**40), round(wanted * 2**40)
-        order = self._bleu.max_ngram_order
-        bleu = self._bleu.compute_bleu(counts[:order], counts[order:], length, wanted, "exp")
+        order = len(counts) // 2
+        bleu = self._bleus[0].compute_bleu(counts[:order], counts[order:], length, wanted, "exp")
         return {
             "exact_match": self.matches / self.weight,
             "chrf": self._chrf._compute_score_from_stats(self.chrf_counts.tolist()).score,
             "bleu": bleu.score,
         }
+
+    def _suitable_tokenizer(self) -> int:
+        """Its place in `_AUTOMATIC`."""
+        words, han, unspaced = self.units.tolist()
+        if han + unspaced <= words:
+            return 0
+        name = "char" if unspaced > han / 10 else "zh"
+        findings.decide(f"The references have few spaces, so BLEU uses the tokenizer '{name}'.")
+        return _AUTOMATIC.index(name)
 
 
 def _parse_tags(labels: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

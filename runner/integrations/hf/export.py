@@ -39,9 +39,16 @@ class FolderExporter(Exporter):
         # Without these settings, the weights give other results, and no error.
         usage = trained.preprocessing.usage() if trained.preprocessing else {}
         usage |= trained.make_decoder().usage(trained.model)
+        writer = unwrapped(trained.model)
+        if "generate" in usage:
+            settings = trained.task.generator.settings(writer)
+            settings.stop_strings = None  # With these, `generate` would demand a tokenizer.
+            writer.generation_config = type(settings)()  # Saving refuses settings that are unused.
         with scratch_folder(path, opened.run) as scratch:
             made, kept = scratch / "model", opened.run.folder.pretrained
             base = _save_pretrained(trained.model, made, kept, self.keeps_adapter)
+            if "generate" in usage:
+                settings.to_json_file(made / "generation_config.json")
             if usage:
                 text = to_json({"format": FORMAT, **usage}) + "\n"
                 (made / "runner.json").write_text(text, "utf-8")
@@ -54,8 +61,11 @@ class FolderExporter(Exporter):
         trained.show_notes(output)
         inner, arguments = unwrapped(trained.model), repr(str(path))
         if base and not inner.can_generate():  # A classifier's labels are in the config.
-            settings = f"transformers.AutoConfig.from_pretrained({arguments}, subfolder='config')"
-            arguments += f", config={settings}"
+            config = f"transformers.AutoConfig.from_pretrained({arguments}, subfolder='config')"
+            arguments += f", config={config}"
+        elif base:  # transformers would read the base's settings.
+            own = f"transformers.GenerationConfig.from_pretrained({arguments})"
+            arguments += f", generation_config={own}"
         opener = f"transformers.{type(inner).__name__}.from_pretrained({arguments})"
         lines = {
             "weights": trained.title,

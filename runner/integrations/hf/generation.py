@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
@@ -27,6 +27,9 @@ _SET_BY_RUNNER = {
     "return_dict_in_generate": "Only the text is used.",
 }
 _ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_INHERITED = ("bos_token_id", "decoder_start_token_id")
+_REPLY = "Reply0"
+_CALL = {"id": "call00001", "type": "function", "function": {"name": _REPLY, "arguments": {}}}
 
 
 class GeneratedText(NamedTuple):
@@ -35,8 +38,35 @@ class GeneratedText(NamedTuple):
     """False if the limit on new tokens cut the text off."""
 
 
+class ReplyEnd(NamedTuple):
+    """What a chat template closes a reply with. A base model's EOS may be another token."""
+
+    tokens: list[int]
+    text: str
+    """Ordinary text between a reply and its closing token, or in place of one."""
+
+
+def reply_end(tokenizer: PreTrainedTokenizerFast) -> ReplyEnd:
+    added = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.content.strip()}
+
+    def after(**reply: object) -> str:
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", **reply}]
+        with suppress(Exception):  # There may be no template, or it may raise anything.
+            text = str(tokenizer.apply_chat_template(chat, tokenize=False))
+            return text.rpartition(_REPLY)[2].strip() if _REPLY in text else ""
+        return ""
+
+    text, call = after(content=_REPLY), after(content="", tool_calls=[_CALL])
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    if not (first := next(([each] for each in ids if each in added), [])):
+        return ReplyEnd([], text)
+    # Some templates close a tool call with a token of its own.
+    last = [each for each in tokenizer.encode(call, add_special_tokens=False)[-1:] if each in added]
+    return ReplyEnd(first + last, text.partition(added[first[0]])[0].strip())
+
+
 class Generator:
-    """Generates greedily unless `options` ask for sampling, whatever the model's settings say.
+    """Generates greedily unless `options` say otherwise. The model's settings give only token ids.
 
     `options` are for its `generate`. `source` has the tokenizer, and is by default the model's own.
     """
@@ -70,12 +100,30 @@ class Generator:
         return [text.strip() for text in self._decode_exactly(rows)]
 
     def _decode_exactly(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        backend = self.tokenizer.backend_tokenizer
-        return list(backend.decode_batch([list(row) for row in rows], skip_special_tokens=True))
+        """The texts with their added tokens, such as <think>, but for those that frame a text."""
+        kept = [[token for token in row if token not in self._framing] for row in rows]
+        return list(self.tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False))
+
+    @cached_property
+    def _reply_end(self) -> ReplyEnd:
+        return reply_end(self.tokenizer)
+
+    @cached_property
+    def _around_answer(self) -> list[int]:
+        """The ids of an empty answer. A translation model's have the code of its language."""
+        with suppress(KeyError):  # Its target language may not be set.
+            return list(self.tokenizer(text_target="")["input_ids"])
+        return []
+
+    @cached_property
+    def _framing(self) -> set[int]:
+        roles = ("bos", "eos", "pad", "unk", "sep", "cls")
+        named = (getattr(self.tokenizer, f"{role}_token_id") for role in roles)
+        return {*named, *self._around_answer, *self._reply_end.tokens}
 
     def __call__(self, model: nn.Module, prompts: Sequence[Sequence[int]]) -> list[GeneratedText]:
         inner = _require_generate(unwrapped(uncompiled(model)))
-        settings = self._settings(inner)
+        settings = self.settings(inner)
         positions = getattr(inner.config, "max_position_embeddings", None) or 2**30
         # A prompt near the model's last position must not shorten the others' answers.
         by_room: dict[int, list[int]] = defaultdict(list)
@@ -90,21 +138,25 @@ class Generator:
         return [texts[row] for row in range(len(prompts))]
 
     def arguments(self, model: nn.Module) -> dict[str, object]:
-        """What the model's own `generate` must be given to write the same text."""
+        """What `generate` must be given to write the same text, on a model with no settings."""
         own = unwrapped(model).generation_config.eos_token_id
-        ends = self._end_tokens(own)
-        return self.options if ends in (own, [own]) else {"eos_token_id": ends} | self.options
-
-    def _end_tokens(self, own: int | list[int] | None) -> list[int] | None:
-        """The model's `own` end tokens, and the tokenizer's, with which answers were trained."""
         ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
-        return [end for end in dict.fromkeys(ends) if end is not None] or None
+        ends = [end for end in dict.fromkeys([*ends, *self._reply_end.tokens]) if end is not None]
+        found: dict[str, object] = {"eos_token_id": ends or None}
+        if self._reply_end.text and not self._reply_end.tokens:
+            found["stop_strings"] = [self._reply_end.text]
+        return found | self.options
 
-    def _settings(self, model: PreTrainedModel) -> GenerationConfig:
-        settings = copy.deepcopy(model.generation_config)
-        ends, pad = self._end_tokens(settings.eos_token_id), self.tokenizer.pad_token_id or 0
-        vars(settings).update(use_cache=True, max_length=None, eos_token_id=ends, pad_token_id=pad)
-        vars(settings).update(self.options)
+    def settings(self, model: PreTrainedModel) -> GenerationConfig:
+        own, settings = (
+            model.generation_config,
+            import_extra("transformers", "hf").GenerationConfig(),
+        )
+        ids = {name: getattr(own, name) for name in _INHERITED}
+        if [own.forced_bos_token_id] == self._around_answer[:1]:  # Answers were trained with it.
+            ids["forced_bos_token_id"] = own.forced_bos_token_id
+        vars(settings).update(ids, use_cache=True, pad_token_id=self.tokenizer.pad_token_id or 0)
+        vars(settings).update(self.arguments(model))
         return settings
 
     def _generate(
@@ -115,15 +167,23 @@ class Generator:
         ids = pad(rows, True, settings.pad_token_id, side).to(model.device)
         mask = pad(list(map(torch.ones_like, rows)), True, 0, side).to(model.device)
         more = {"tokenizer": self.tokenizer} if settings.stop_strings else {}
-        with quietly():
-            whole = model.generate(ids, settings, attention_mask=mask, **more)
+        # `generate` fills every setting that is None from the model's own.
+        own, model.generation_config = model.generation_config, settings
+        try:
+            with quietly():
+                whole = model.generate(ids, settings, attention_mask=mask, **more)
+        finally:
+            model.generation_config = own
         new = whole[:, 1 if has_encoder else ids.shape[1] :].tolist()
         given = settings.eos_token_id or []
         ends = set(given if isinstance(given, list) else [given])
         kept = [list(takewhile(lambda token: token not in ends, row)) for row in new]
         most, padding = settings.max_new_tokens, settings.pad_token_id
         have_ended = [len(tokens) < most or tokens[-1] == padding for tokens in kept]
-        return list(map(GeneratedText, self._decode_exactly(kept), have_ended))
+        texts = self._decode_exactly(kept)
+        if closing := self._reply_end.text:
+            texts = [text.rpartition(closing)[0] if closing in text else text for text in texts]
+        return list(map(GeneratedText, texts, have_ended))
 
 
 def _require_generate(model: PreTrainedModel) -> PreTrainedModel:
