@@ -120,9 +120,9 @@ def _stacked(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> Tensor:
     return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
 
 
-def data_sets(arrays: Arrays, pad: int) -> dict[str, Data]:
+def data_sets(arrays: Arrays, pad: int, kind: type[TokenRows] = TokenRows) -> dict[str, Data]:
     splits = dict.fromkeys(name.partition("/")[0] for name in arrays)
-    return {split: TokenRows(arrays, split, pad) for split in splits}
+    return {split: kind(arrays, split, pad) for split in splits}
 
 
 def digest_of(arrays: Arrays) -> str:

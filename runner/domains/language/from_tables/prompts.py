@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import ClassVar, Self, TypedDict
 
 import numpy as np
 
@@ -49,6 +49,8 @@ class PromptPreprocessing(Tokenising):
     """Formats and tokenises the rows of any table as those of the training file were."""
 
     kind = "prompts"
+    examples_type: ClassVar[type[Examples]] = Examples
+    rows_type: ClassVar[type[TokenRows]] = TokenRows
 
     wording: Wording
     header: list[str]
@@ -119,7 +121,7 @@ class PromptPreprocessing(Tokenising):
     def labelled(self, path: Path) -> TokenRows:
         frame = self.read(Path(path), labelled=True)
         arrays, _ = self.encode(frame, {"val": np.arange(len(frame))})
-        return TokenRows(arrays, "val", self.encoder.pad)
+        return self.rows_type(arrays, "val", self.encoder.pad)
 
     def read(self, path: Path, labelled: bool) -> Frame:
         """The columns that are used, under the names that they have in the training file."""
@@ -155,7 +157,8 @@ class PromptPreprocessing(Tokenising):
     def encode(
         self, frame: Frame, parts: dict[str, np.ndarray]
     ) -> tuple[dict[str, np.ndarray], Examples]:
-        examples, arrays = Examples(self.wording, self.encoder, frame), dict[str, np.ndarray]()
+        examples = self.examples_type(self.wording, self.encoder, frame)
+        arrays: dict[str, np.ndarray] = {}
         weights = read_weights(frame, self.weight) if self.weight in frame.columns else None
         for split, rows in parts.items():
             writer = RowWriter()
@@ -180,8 +183,19 @@ def read_prompts(
     chat: bool | None = None,
 ) -> Splits:
     """The table reader for a model that writes text. docs/language-models.md has its options."""
+    wording = wording_of(table.options, prompt, messages, template, chat)
+    return read_splits(PromptPreprocessing, table, wording, pretrained, max_length)
+
+
+def read_splits(
+    kind: type[PromptPreprocessing],
+    table: Table,
+    wording: Wording,
+    pretrained: str | None,
+    max_length: int | None,
+) -> Splits:
+    """The table's splits, as this `kind` of preprocessing encodes them."""
     options = table.options
-    wording = wording_of(options, prompt, messages, template, chat)
     if not pretrained:
         raise ConfigError(
             f"task={options.task} needs a tokenizer. Use model=hf with model.name, or for a model "
@@ -191,10 +205,10 @@ def read_prompts(
     wording = wording.for_tokenizer(encoder, max_length)
     key = table.fingerprint_key() | {"options": asdict(options), "parts": table.names_of_parts()}
     key |= {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
-    arrays, found = cached("prompts", key, lambda: _prepare(table, wording, encoder))
-    reader = PromptPreprocessing.from_description(found["description"] | {"source": pretrained})
+    arrays, found = cached(kind.kind, key, lambda: _prepare(kind, table, wording, encoder))
+    reader = kind.from_description(found["description"] | {"source": pretrained})
     return Splits(
-        **token_rows.data_sets(arrays, encoder.pad),
+        **token_rows.data_sets(arrays, encoder.pad, kind.rows_type),
         preprocessing=reader.with_source_files(table.source_files()),
         fingerprint=token_rows.digest_of(arrays),
         tables={"Text": found["table"]},
@@ -203,7 +217,9 @@ def read_prompts(
     )
 
 
-def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Metadata]:
+def _prepare(
+    kind: type[PromptPreprocessing], table: Table, wording: Wording, encoder: Encoder
+) -> Prepared[_Metadata]:
     files, options = table.files, table.options
     source = open_source(files["train"], options.dialect, wording.columns)
     source.refuse_data_as_header()
@@ -220,7 +236,7 @@ def _prepare(table: Table, wording: Wording, encoder: Encoder) -> Prepared[_Meta
             f"or set {override('text', wording.answer)} in place of data.target.",
         )
     dialect = source.dialect.for_other_files()
-    reader = PromptPreprocessing(
+    reader = kind(
         encoder.source, wording, source.names, roles.weight, options.missing_target, dialect
     )
     vars(reader)["encoder"] = encoder
