@@ -20,6 +20,7 @@ from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.types import StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine.meter import Series, add_up, checked_name, mean, pooled
+from runner.engine.whole_batch import joining_processes
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
 from runner.evaluators.base import BatchError
@@ -194,6 +195,7 @@ def _score(
     stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device)
     with stream, evaluating(model), ExitStack() as afterwards:
         afterwards.callback(setattr, task, "carried", task.carried)
+        afterwards.enter_context(joining_processes(task, options.ranks, options.device))
         task.carried = None
         for batch, rows in islice(loader.micro_batches(0), limit):
             if isinstance(task, SplitEvents):

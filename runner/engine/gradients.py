@@ -18,6 +18,7 @@ from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import Scores
 from runner.engine.hook import Phase
 from runner.engine.meter import Number
+from runner.engine.whole_batch import PartsOfStep
 from runner.errors import ConfigError
 from runner.loading.base import MicroBatch
 from runner.optim.scheduled import Closure, ScheduledOptimizer, checked_clip_norm
@@ -103,6 +104,7 @@ class Gradients:
         ranks, own_rows, last = self.ranks, sum(rows for _, rows in batches), len(batches)
         estimate: Number = own_rows if ranks.size == 1 else _NOMINAL_ROWS * last
         forward = self._wrapped_forward if self._overlaps else self._forward
+        loss_of = PartsOfStep(self.task, loss_of, batches, ranks, self.device)
         sums: list[Tensor] = []
         total: Number = 0
         for number, (batch, rows) in enumerate(batches, start=1):

@@ -39,7 +39,7 @@ from runner.tasks.decoders import Column, Columns, Decoder
 _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
 _MARK = b"prediction"
-"""Every file of predictions has this column."""
+"""A column by which an earlier file of predictions is known."""
 _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
 
 
@@ -65,7 +65,7 @@ def predict(
     def counted() -> Iterator[Columns]:
         nonlocal rows, names
         for columns in blocks:
-            rows, names = rows + len(columns["prediction"]), list(columns)
+            rows, names = rows + len(columns[predictor.decoder.main_column]), list(columns)
             yield columns
 
     with as_private_as([source, opened.run.folder.record], path), replacing(path) as temporary:
@@ -287,8 +287,9 @@ def _blocks(
             if other_folds:
                 values = np.mean([values, *(each.values for each in other_folds)], axis=0)
             columns = decoder.columns(values, result)
-            undefined += (rows + 1 + _blank_undefined(columns["prediction"], values)).tolist()
-            count = len(columns["prediction"])
+            predictions = columns[decoder.main_column]
+            undefined += (rows + 1 + _blank_undefined(predictions, values)).tolist()
+            count = len(predictions)
             if any(len(cells) != count for cells in batch.keys.values()):
                 raise DataError(
                     f"The model gave {count} rows of output for another number of inputs."

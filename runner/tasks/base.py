@@ -27,6 +27,7 @@ from runner.tasks.losses import Count, Loss, check_loss, ignoring, mean_loss
 
 Compared = tuple[ModelOutput, Batch, Tensor | None]
 """An output, its target and the weights of its rows."""
+NamedTensors = dict[str, Tensor]
 
 
 @dataclass(slots=True)
@@ -134,6 +135,7 @@ class Task:
     val_model: ValidationModel | None = None
     ignore_index: int | None = None
     _on_model_output: Callable[[ModelOutput, Tensor], None] | None = None
+    _join_parts: Callable[[NamedTensors], NamedTensors] | None = None
 
     def __init__(
         self,
@@ -209,6 +211,16 @@ class Task:
     ) -> BatchResult:
         """Apply `loss` to the model's output and the target."""
         return BatchResult(*mean_loss(loss, output, target, weight), output, target, weight)
+
+    def whole_batch(self, own: NamedTensors) -> NamedTensors:
+        """These tensors, joined along axis 0 with those of all the other parts of the step's batch.
+
+        Call it for a loss in which rows meet, such as a contrastive one, and return the loss of the
+        whole batch, without a `count`. Processes and accumulation then leave the gradient as it is.
+        Under accumulation, `fit_batch` runs twice for most parts, with the same random draws.
+        In an evaluation it joins what the processes give, and one with only filler should give {}.
+        """
+        return own if self._join_parts is None else self._join_parts(own)
 
     def fit_step(self, model: nn.Module, step: Step) -> None:
         """Override this to make a step's updates yourself, each by `step.update(name, loss_of)`."""

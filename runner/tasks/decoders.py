@@ -49,6 +49,8 @@ class Decoder:
     labels, or numbers. `runner explain` needs one of these, and `--threshold` probabilities."""
     output_is, prediction_is = "the model's output", "what the task predicts"
     """How an export describes its output, without and with `--predictions`."""
+    main_column = "prediction"
+    """The column that `columns` always gives."""
     gives_sequences = False
     """Whether outputs are long. Then no worst rows are sought, and predict keeps the batch size."""
     continues_prompts = False
@@ -85,7 +87,7 @@ class Decoder:
         return (values.float() if is_half else values).cpu().numpy()
 
     def columns(self, values: np.ndarray, output: ModelOutput) -> Columns:
-        """What `runner predict` writes for a batch. One column must be `prediction`."""
+        """What `runner predict` writes for a batch. One column must be `main_column`."""
         if values.size != len(values):
             return {"prediction": values.tolist()}
         flat = values.reshape(-1)
