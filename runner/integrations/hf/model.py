@@ -23,6 +23,7 @@ from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError, import_extra
 from runner.integrations.hf.hub import loading_from, pinned, reading_lazily, resolve_source
 from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
+from runner.integrations.hf.pooling import Pooling
 from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
 from runner.integrations.hf.targets import TextTargets
 
@@ -81,6 +82,8 @@ def _save(
         if arguments["outputs"] != 1 or task != Targets.CLASS:
             settings.problem_type = head.problem_type
     settings.save_pretrained(folder)
+    if pooling := Pooling.of(model):
+        pooling.save(folder)
     if _needs_base(arguments):
         name = str(arguments["name"])
         exact = pinned(str(arguments.get("base") or name))
@@ -157,6 +160,11 @@ def load_model(
             end = getattr(settings, "eos_token_id", None)
             settings.pad_token_id = end[0] if isinstance(end, list) else end
         settings.use_cache = False
+    pooling = None
+    if head.gives == "states":  # With a `base`, the run's own weights are loaded afterwards.
+        pooling = Pooling(name, settings, pretrained and base is None)
+        if type(settings) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            head = replace(head, auto="AutoModelForTextEncoding")
     auto, fresh = getattr(transformers, head.auto), list[str]()
     options = {"config": settings, "dtype": precision, "trust_remote_code": trust_remote_code}
     if pretrained:
@@ -172,6 +180,8 @@ def load_model(
     if lora is not None:
         exact = pinned(base or name) if pretrained else None
         model = add_adapter(model, lora, head.auto.removeprefix("AutoModelFor"), fresh, exact)
+    if pooling:
+        pooling.attach(model)
     if head.cuts_padding:
         model.register_forward_pre_hook(hook, with_kwargs=True)
     model.packs_by_default = True  # For `loader.pack=auto`.
