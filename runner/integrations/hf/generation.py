@@ -15,7 +15,9 @@ from torch import nn
 from runner.common.tensors.torch_compat import uncompiled
 from runner.errors import ConfigError, did_you_mean, import_extra
 from runner.integrations.hf.hub import quietly
+from runner.integrations.hf.layouts import common_start
 from runner.integrations.hf.lora import unwrapped
+from runner.integrations.hf.packing import shares_prompts
 from runner.integrations.hf.processors import load_tokenizer
 
 if TYPE_CHECKING:
@@ -28,6 +30,10 @@ _SET_BY_RUNNER = {
 }
 _ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _INHERITED = ("bos_token_id", "decoder_start_token_id")
+_NOT_WITH_SHARED_START = ("cache_implementation", "no_repeat_ngram_size", "prefill_chunk_size")
+"""Settings that need an empty cache, or that would read the padding after the shared tokens."""
+_WORTH_SHARING = 32
+"""Sharing takes a call of its own, so it must save this many tokens."""
 _REPLY = "Reply0"
 _CALL = {"id": "call00001", "type": "function", "function": {"name": _REPLY, "arguments": {}}}
 
@@ -162,11 +168,23 @@ class Generator:
     def _generate(
         self, model: PreTrainedModel, prompts: list[Sequence[int]], settings: GenerationConfig
     ) -> list[GeneratedText]:
-        has_encoder, rows = model.config.is_encoder_decoder, list(map(torch.tensor, prompts))
+        has_encoder, common = (
+            model.config.is_encoder_decoder,
+            _shared_length(model, prompts, settings),
+        )
+        # A decoder's padding goes before each row's own tokens, and so after the shared ones.
+        rows = [torch.tensor(prompt[common:]) for prompt in prompts]
         side, pad = "right" if has_encoder else "left", nn.utils.rnn.pad_sequence
         ids = pad(rows, True, settings.pad_token_id, side).to(model.device)
         mask = pad(list(map(torch.ones_like, rows)), True, 0, side).to(model.device)
         more = {"tokenizer": self.tokenizer} if settings.stop_strings else {}
+        if common:
+            start = ids.new_tensor([prompts[0][:common]])
+            with torch.no_grad():
+                more["cache"] = model.base_model(start, use_cache=True).cache
+            more["cache"].batch_repeat_interleave(len(rows) * (settings.num_beams or 1))
+            ids = torch.cat([start.expand(len(rows), -1), ids], 1)
+            mask = nn.functional.pad(mask, (common, 0), value=1)
         # `generate` fills every setting that is None from the model's own.
         own, model.generation_config = model.generation_config, settings
         try:
@@ -184,6 +202,18 @@ class Generator:
         if closing := self._reply_end.text:
             texts = [text.rpartition(closing)[0] if closing in text else text for text in texts]
         return list(map(GeneratedText, texts, have_ended))
+
+
+def _shared_length(
+    model: PreTrainedModel, prompts: list[Sequence[int]], settings: GenerationConfig
+) -> int:
+    """How many tokens that all the prompts begin with can be computed once for all."""
+    width = max(map(len, prompts)) + settings.max_new_tokens
+    has_own_way = any(getattr(settings, name) for name in _NOT_WITH_SHARED_START)
+    if has_own_way or model.config.is_encoder_decoder or not shares_prompts(model, width):
+        return 0
+    common = common_start([prompt[:-1] for prompt in prompts])  # `generate` needs a new token.
+    return common if common * (len(prompts) - 1) >= _WORTH_SHARING else 0
 
 
 def _require_generate(model: PreTrainedModel) -> PreTrainedModel:

@@ -1,17 +1,18 @@
 """`loader.pack`: running a transformer on a padded batch without computing on its padding.
 
-There are two ways, and the result has the padded shape again after both. `rows` lays several texts
-end to end in a row, with a mask that keeps them apart and positions that start again. `groups`
-cuts the batch into a few of similar lengths, which suits any model that ignores padding.
+There are three ways, and the result has the padded shape again after each. `rows` lays several
+texts end to end in a row, with a mask that keeps them apart and positions that start again.
+`shared` also lays out only once the tokens that texts begin with alike, which suits a decoder.
+`groups` cuts the batch into a few of similar lengths, which suits any model that ignores padding.
 """
 
 from __future__ import annotations
 
 import copy
-import heapq
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, TypeAlias, cast
@@ -28,25 +29,28 @@ from runner.engine.evaluation import evaluating
 from runner.engine.trial import keeping_attributes
 from runner.errors import ConfigError
 from runner.experiment.assembly.transforms import CANNOT_PACK, ModelContext, ModelTransform
+from runner.integrations.hf.layouts import Layout, PrefixTree, end_to_end, group_cuts
 from runner.integrations.hf.targets import GENERATED, TextTargets
 from runner.tasks import as_result
-from runner.tasks.batches import first_rows
+from runner.tasks.batches import first_rows, first_tensor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers.utils import ModelOutput
 
-Way: TypeAlias = Literal["rows", "groups"]
+Way: TypeAlias = Literal["shared", "rows", "groups"]
 Keywords: TypeAlias = dict[str, Batch]
 _TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
 _ENCODER_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask")
 _UNPACKED = ("last_hidden_state", "pooler_output")
 _DEPEND_ON_THE_ROW = (
-    *("sliding_window", "window_size", "attention_window", "attention_chunk_size"),
-    *("local_attention", "local_radius", "block_size", "expert_capacity"),
+    *("attention_window", "local_attention", "local_radius"),
+    *("block_size", "expert_capacity"),
 )
 """Settings that tie a token to its place in the row. A check on short texts would miss that."""
-_TRIAL_ROWS = 6
+_WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
+"""More such settings, which have no effect on a decoder's row that is no wider than they are."""
+_TRIAL_ROWS = 4
 _USUAL_WIDTH = 64
 _COST_OF_A_CALL = 64
 """A group is cut in two only if that saves more than this many tokens of padding."""
@@ -66,10 +70,12 @@ class Packing(ModelTransform[dict[str, Way]]):
         found, sharded = bodies(context.model), context.ranks.sharded
         kept = {n: way for n, way in (stored or {}).items() if n in found and _suits(way, sharded)}
         for name, way in kept.items():
-            vars(found[name])["forward"] = Packed(found[name], way)
+            vars(found[name])["forward"] = Packed(found[name], way, sharded)
         return kept
 
     def describe(self, state: dict[str, Way]) -> str | None:
+        if "shared" in state.values():
+            return "padding and shared prompts skipped"
         return "padding skipped" if state else None
 
 
@@ -82,7 +88,7 @@ def is_wanted(context: ModelContext) -> bool:
     if settings.loader.pack != "auto":
         return settings.loader.pack
     asks = any(getattr(each, "packs_by_default", False) for each in context.model.modules())
-    is_language = context.task.targets in (*GENERATED, TextTargets.TAGS)
+    is_language = context.task.targets in (*GENERATED, TextTargets.TAGS, TextTargets.PREFERENCE)
     return (asks or is_language) and not settings.trainer.compile
 
 
@@ -101,11 +107,19 @@ def bodies(model: nn.Module) -> dict[str, PreTrainedModel]:
     }
 
 
+def shares_prompts(model: nn.Module, width: int) -> bool:
+    """Whether the check has shown that rows of this width may share the states of their start."""
+    found = (vars(body).get("forward") for body in bodies(model).values())
+    return any(isinstance(f, Packed) and f.way == "shared" and width <= f.widest for f in found)
+
+
 class Packed:
     """Replaces a body's `forward`. A call with anything but padded tokens is passed on as it is."""
 
-    def __init__(self, body: PreTrainedModel, way: Way) -> None:
-        self.body, self.way = body, way
+    def __init__(self, body: PreTrainedModel, way: Way, sharded: bool = False) -> None:
+        self.body, self.way, self.sharded = body, way, sharded
+        self.least_saving = 0.1
+        """The share of a call's tokens that packing must save, to be worth its own cost."""
         self.__wrapped__: Callable[..., ModelOutput] = body.forward
         self.is_causal = any(getattr(each, "is_causal", False) is True for each in body.modules())
         self.takes_positions = "position_ids" in signature(body.forward).parameters
@@ -113,14 +127,26 @@ class Packed:
         table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
         padding = getattr(table, "padding_idx", None)
         self.first_position = 0 if padding is None else padding + 1
-        self.widest = (getattr(body.config, "max_position_embeddings", None) or 2**30) - 2
+        windows = (getattr(body.config, name, None) for name in _WINDOWS)
+        self.window = min(
+            (each for each in windows if type(each) is int and each > 0), default=None
+        )
+        positions = getattr(body.config, "max_position_embeddings", None) or 2**30
+        self.widest = min(positions - 2, self.window or positions)
 
     def __call__(self, *args: Batch, **kwargs: Batch) -> ModelOutput:
         given = kwargs | {"input_ids": args[0]} if len(args) == 1 else kwargs
-        lengths = None if len(args) > 1 else self.lengths(given)
-        if lengths is None or sum(lengths) > 0.9 * given["input_ids"].numel():
+        if len(args) > 1 or (lengths := self.lengths(given)) is None:
             return self.__wrapped__(*args, **kwargs)
-        return self.run(given, lengths, _COST_OF_A_CALL)
+        most = (1 - self.least_saving) * given["input_ids"].numel()
+        if self.way == "groups" or (self.window and max(lengths) > self.window):
+            if sum(lengths) <= most and not self.sharded:
+                return self.in_groups(given, lengths, _COST_OF_A_CALL)
+        else:
+            layout = self._layout(given, lengths)
+            if min(sum(lengths), math.prod(layout.shape)) <= most:
+                return self.in_rows(given, lengths, layout)
+        return self.__wrapped__(*args, **kwargs)
 
     def lengths(self, kwargs: Keywords) -> list[int] | None:
         """The rows' lengths without padding, or None if the call can't be packed."""
@@ -142,26 +168,35 @@ class Packed:
         is_padded_right = real[:, 0].all() and (real[:, 1:] <= real[:, :-1]).all()
         return real.sum(1).tolist() if is_padded_right else None
 
-    def run(self, kwargs: Keywords, lengths: list[int], call_cost: int) -> ModelOutput:
-        if self.way == "groups":
-            return self._in_groups(kwargs, lengths, call_cost)
-        return self._in_rows(kwargs, lengths)
+    def _layout(self, kwargs: Keywords, lengths: list[int]) -> Layout:
+        apart = end_to_end(lengths, min(_USUAL_WIDTH, self.widest))
+        if self.way != "shared":
+            return apart
+        # In a row twice as wide as the model, attention takes about as long as all the rest.
+        balance = 2 * self.body.config.hidden_size
 
-    def _in_rows(self, kwargs: Keywords, lengths: list[int]) -> ModelOutput:
-        ids = kwargs["input_ids"]
-        starts, shape = _layout(lengths, min(_USUAL_WIDTH, self.widest))
-        # For each real token: its text, its place in that, and its flat index before and after.
+        def cost(shape: tuple[int, int]) -> int:
+            return shape[0] * shape[1] * (balance + shape[1])
+
+        tree = _prefix_tree(kwargs, lengths)
+        width = min(tree.widths(self.widest), key=lambda each: cost(tree.shape(each)))
+        return tree.layout(width) if cost(tree.shape(width)) < cost(apart.shape) else apart
+
+    def in_rows(self, kwargs: Keywords, lengths: list[int], layout: Layout) -> ModelOutput:
+        ids, shape = kwargs["input_ids"], layout.shape
+        # For each real token: its place in its text, and its flat index before and after.
         text = np.repeat(np.arange(len(lengths)), lengths)
         place = np.arange(len(text)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        indices = np.stack([text, place, text * ids.shape[1] + place, starts[text] + place])
-        texts, places, before, after = to_device(torch.from_numpy(indices), ids.device)
+        indices = np.stack([place, text * ids.shape[1] + place, layout.slots])
+        places, before, after = to_device(torch.from_numpy(indices), ids.device)
 
-        def packed(values: Tensor, filler: int = 0) -> Tensor:
-            whole = values.new_full((shape[0] * shape[1],), filler)
-            return whole.index_copy_(0, after, values).view(shape)
+        def packed(values: Tensor) -> Tensor:
+            return values.new_zeros(shape[0] * shape[1]).index_copy_(0, after, values).view(shape)
 
-        owners = packed(texts, -1)
-        allowed = owners[:, None, :, None] == owners[:, None, None, :]
+        # A token sees those that belong to its text, whichever other texts they belong to as well.
+        lowest, highest = to_device(torch.from_numpy(layout.owners(text)), ids.device)
+        own = lowest[:, None, :, None]
+        allowed = (lowest[:, None, None, :] <= own) & (own <= highest[:, None, None, :])
         changed = {
             key: packed(kwargs[key].reshape(-1)[before])
             for key in ("input_ids", "token_type_ids")
@@ -184,11 +219,12 @@ class Packed:
         added = torch.zeros_like(allowed, dtype=self.body.dtype)
         return added.masked_fill_(~allowed, torch.finfo(added.dtype).min)
 
-    def _in_groups(self, kwargs: Keywords, lengths: list[int], call_cost: int) -> ModelOutput:
+    def in_groups(self, kwargs: Keywords, lengths: list[int], call_cost: int) -> ModelOutput:
         ids, order = kwargs["input_ids"], np.argsort(lengths, kind="stable")
         ordered, indices = np.sort(lengths), to_device(torch.from_numpy(order), ids.device)
         outputs = []
-        for start, end in pairwise([0, *_cuts(ordered, 0, len(ordered), call_cost), len(ordered)]):
+        cuts = group_cuts(ordered, 0, len(ordered), call_cost)
+        for start, end in pairwise([0, *cuts, len(ordered)]):
             part = _part(kwargs, indices[start:end], int(ordered[end - 1]))
             outputs.append(_checked(self.__wrapped__(**part)))
         for each in outputs:
@@ -200,7 +236,7 @@ class Packed:
         return type(outputs[0])(**joined)
 
 
-def _part(kwargs: Keywords, rows: Tensor | slice, length: int) -> Keywords:
+def _part(kwargs: Keywords, rows: Tensor, length: int) -> Keywords:
     """A call's arguments for some of its rows, cut to `length` tokens."""
     return kwargs | {
         key: value[rows, :length] if key in _TOKEN_ARGUMENTS else value[rows]
@@ -215,41 +251,27 @@ def _checked(output: ModelOutput) -> ModelOutput:
     return output
 
 
-def _layout(lengths: list[int], width: int) -> tuple[np.ndarray, tuple[int, int]]:
-    """Where each text starts in the flattened rows, and their shape.
-
-    The longest text goes first, always to the emptiest row, so that the rows come out even.
-    """
-    most, longest_first = max(width, *lengths), np.argsort(np.negative(lengths), kind="stable")
-    places = np.empty((len(lengths), 2), np.int64)
-    for count in range(-(-sum(lengths) // most), len(lengths) + 1):
-        rows = [(0, row) for row in range(count)]
-        for text in longest_first.tolist():
-            used, row = places[text] = rows[0]
-            heapq.heapreplace(rows, (used + lengths[text], row))
-        if (widest := max(rows)[0]) <= most:
-            break
-    return places[:, 1] * widest + places[:, 0], (count, widest)
-
-
-def _cuts(ordered: np.ndarray, start: int, end: int, cost: int) -> Iterator[int]:
-    """Where to cut these ascending lengths: at the place that saves the most padding, and again."""
-    saved = np.arange(1, end - start + 1) * (ordered[end - 1] - ordered[start:end])
-    if saved.max() > cost:
-        cut = start + int(saved.argmax()) + 1
-        yield from (*_cuts(ordered, start, cut, cost), cut, *_cuts(ordered, cut, end, cost))
+def _prefix_tree(kwargs: Keywords, lengths: list[int]) -> PrefixTree:
+    ids = kwargs["input_ids"].long()
+    if (segments := kwargs.get("token_type_ids")) is not None:
+        ids = ids + (segments.long() << 32)
+    return PrefixTree([row[:n] for row, n in zip(ids.cpu().numpy(), lengths, strict=True)])
 
 
 def _ways_for(body: PreTrainedModel, sharded: bool) -> list[Way]:
     """The ways that are worth checking, the faster first."""
-    needs_own_row = any(getattr(body.config, name, None) for name in _DEPEND_ON_THE_ROW)
-    ways: list[Way] = ["groups"] if needs_own_row else ["rows", "groups"]
-    return [way for way in ways if _suits(way, sharded)]
+    packed, ways = Packed(body, "rows"), list[Way]()
+    if not any(getattr(body.config, name, None) for name in _DEPEND_ON_THE_ROW):
+        if packed.is_causal and packed.takes_positions:
+            ways.append("shared")
+        if not any(getattr(body.config, name, None) for name in _WINDOWS):
+            ways.append("rows")
+    return ways if sharded else [*ways, "groups"]
 
 
 def _suits(way: Way, sharded: bool) -> bool:
     """Whether `way` can be used. Under FSDP, all processes must call a block equally often."""
-    return way == "rows" or not sharded
+    return way != "groups" or not sharded
 
 
 def _choose_ways(context: ModelContext, sample: Batch) -> dict[str, Way]:
@@ -270,7 +292,7 @@ def _choose_ways(context: ModelContext, sample: Batch) -> dict[str, Way]:
             plain, calls = _loss_and_calls(found, loss)
             for name, body in found.items():
                 for way in _ways_for(body, sharded) if name in calls else ():
-                    if _try_installing(Packed(body, way), calls[name], plain, loss):
+                    if _try_installing(Packed(body, way, sharded), calls[name], plain, loss):
                         ways[name] = way
                         break
     if not ways and context.config.settings.loader.pack is True:
@@ -299,29 +321,81 @@ def _try_installing(
     packed: Packed, call: Keywords, plain: Tensor, loss: Callable[[], Tensor]
 ) -> bool:
     """Install `packed` if it gives the padded call's states, and the `plain` loss."""
-    vars(packed.body)["forward"] = packed
+    vars(packed.body)["forward"], usual, packed.least_saving = packed, packed.least_saving, 0
     with suppress(Exception):
         if _agrees(packed, call) and _is_close(plain, loss(), packed.body.dtype):
+            packed.least_saving = usual
             return True
     del vars(packed.body)["forward"]
     return False
 
 
-def _agrees(packed: Packed, kwargs: Keywords) -> bool:
-    """Whether a call's first rows, cut to uneven lengths, get the same states packed and padded."""
-    if (lengths := packed.lengths(kwargs)) is None:
+def _agrees(packed: Packed, call: Keywords) -> bool:
+    """Whether made-up texts get the same states packed and padded, whatever their neighbours."""
+    if packed.lengths(call) is None:
         return False
-    most = max(1, min(_USUAL_WIDTH, packed.widest) // 3)
-    lengths = [max(1, min(n, most) // (1 + row % 2)) for row, n in enumerate(lengths[:4])]
-    short = _part(kwargs, slice(4), max(lengths))
-    mask = short["attention_mask"]
-    real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(mask.device)
-    given = short | {"attention_mask": real.to(mask.dtype)}
-    plain = packed.__wrapped__(**given)
-    ours = packed.run(given, lengths, call_cost=0)
-    pairs = [(plain["last_hidden_state"][real], ours["last_hidden_state"][real])]
-    pairs += [(plain[key], ours[key]) for key in plain if key != "last_hidden_state"]
-    return all(_is_close(one, other) for one, other in pairs)
+    given, lengths = _made_up_call(call, min(_USUAL_WIDTH, packed.widest))
+    ids, real = given["input_ids"], given["attention_mask"].bool()
+    if packed.way == "groups":  # A text's neighbours in a group are other rows, and padding.
+        layout = Layout(np.flatnonzero(real.cpu().numpy()), ids.shape, np.arange(len(ids)))
+    elif packed.way == "rows":
+        layout = end_to_end(lengths, sum(lengths))
+    else:
+        layout = _prefix_tree(given, lengths).layout(sum(lengths))
+
+    def run(tokens: Tensor) -> tuple[ModelOutput, Tensor]:
+        call = given | {"input_ids": tokens}
+        with _recording_states(packed.body, layout.shape) as states:
+            if packed.way == "groups":
+                return packed.__wrapped__(**call), torch.stack(states)
+            return packed.in_rows(call, lengths, layout), torch.stack(states)
+
+    output, states = run(ids)
+    for key, alone in packed.in_groups(given, lengths, call_cost=0).items():
+        chosen = real if key == "last_hidden_state" else slice(None)
+        if not _is_close(alone[chosen], output[key][chosen]):
+            return False
+    # A leak may be smaller than the rounding of bf16. But with the same shapes, the rounding is
+    # the same too, unless the tokens decide how many of them each expert gets.
+    has_experts = any("experts" in name for name, _ in packed.body.named_modules())
+    slots = torch.full_like(ids, -1).masked_scatter(real, torch.from_numpy(layout.slots).to(ids))
+    others = torch.where(ids == ids.max(), ids - 1, ids.max())
+    for own in (slots[text, real[text]] for text in (1, 2)):
+        before, after = states[:, own], run(ids.where(torch.isin(slots, own), others))[1][:, own]
+        change, size = (each.flatten(1).norm(dim=1) for each in (before - after, before))
+        if not (change <= size * (1e-5 if has_experts else 0)).all():
+            return False
+    return True
+
+
+@contextmanager
+def _recording_states(body: PreTrainedModel, shape: tuple[int, int]) -> Iterator[list[Tensor]]:
+    """Each layer's output for each token. The sum of them all may round a small leak away."""
+    states: list[Tensor] = []
+
+    def record(_: nn.Module, __: object, output: object) -> None:
+        found = first_tensor(output)
+        if found is not None and found.shape == (*shape, body.config.hidden_size):
+            states.append(found.flatten(0, 1).to(torch.float32, copy=True))
+
+    with ExitStack() as hooks:
+        for module in body.modules():
+            hooks.enter_context(module.register_forward_hook(record))
+        yield states
+
+
+def _made_up_call(call: Keywords, width: int) -> tuple[Keywords, list[int]]:
+    """A call like this one on four uneven texts that fit in `width`. Three begin alike."""
+    lengths = [max(1, width * share // 36) for share in (12, 9, 7, 4)]
+    ids, most = call["input_ids"], lengths[0]
+    draws = torch.Generator().manual_seed(0)
+    top = max(8, int(ids.max()))
+    tokens = torch.randint(top // 2, top, (4, most), generator=draws)
+    tokens[1, : most // 3], tokens[2, : most // 5] = tokens[0, : most // 3], tokens[0, : most // 5]
+    real = torch.arange(most) < torch.tensor(lengths)[:, None]
+    made = {"input_ids": tokens, "attention_mask": real, "token_type_ids": torch.zeros_like(tokens)}
+    given = _part(call, torch.arange(4, device=ids.device) % len(ids), most)
+    return given | {k: v.to(call[k]) for k, v in made.items() if call.get(k) is not None}, lengths
 
 
 def _is_close(plain: Tensor, packed: Tensor, dtype: torch.dtype | None = None) -> bool:

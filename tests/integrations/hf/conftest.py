@@ -26,6 +26,8 @@ ARCHITECTURES = {
     "mistral": ("CausalLM", DECODER | {"sliding_window": 24}),
     "bloom": ("CausalLM", {"hidden_size": 16, "n_layer": 2, "n_head": 2}),
     "t5": ("Seq2SeqLM", {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}),
+    "lfm2": ("CausalLM", DECODER),
+    "convbert": ("", ENCODER),
     "bert": ("", ENCODER),
     "roberta": ("", ENCODER),
     "fnet": ("", {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 32}),

@@ -27,10 +27,10 @@ STILL["roberta"] = STILL["bert"]
     [
         ("bert", ["data.text=question"], ["rows"]),
         ("roberta", ["data.text=question"], ["rows"]),
-        ("gpt2", ["data.text=question"], ["rows"]),
-        ("gpt2", CAUSAL, ["rows"]),
-        ("llama", CAUSAL, ["rows"]),
-        ("mistral", CAUSAL, ["groups"]),  # Its window would span several texts.
+        ("gpt2", ["data.text=question"], ["shared"]),
+        ("gpt2", CAUSAL, ["shared"]),
+        ("llama", CAUSAL, ["shared"]),
+        ("mistral", CAUSAL, ["shared"]),  # No row is wider than its window.
         ("bloom", CAUSAL, ["groups"]),  # Its position bias is made from a flat mask.
         ("t5", ["task=seq2seq", *CAUSAL[1:]], ["rows", "groups"]),
         ("fnet", ["data.text=question"], []),  # It mixes the padding in.
@@ -66,6 +66,64 @@ def test_little_padding_is_computed_on(tiny, way):
         torch.testing.assert_close(packed[0][mask.bool()], plain[0][mask.bool()])
         torch.testing.assert_close(packed.pooler_output, plain.pooler_output)
         assert sum(seen) < lengths.sum() * (1.15 if way == "rows" else 1.7)
+
+
+@pytest.mark.parametrize(("kind", "longest"), [("llama", 60), ("mistral", 24), ("mistral", 60)])
+def test_texts_that_begin_alike_get_their_own_states_and_gradients(tiny, kind, longest):
+    tiny(kind, use_cache=False)
+    model, random = transformers.AutoModel.from_pretrained(kind), torch.Generator().manual_seed(0)
+    for _ in range(10):  # With two tokens to draw from, texts branch at every depth.
+        lengths = torch.randint(1, longest + 1, (12,), generator=random)
+        real = torch.arange(longest) < lengths[:, None]
+        ids = 3 + (torch.rand(real.shape, generator=random) < 0.05).long()
+        slopes, found = torch.randn(int(real.sum()), 16, generator=random), []
+        for forward in (model, Packed(model, "shared")):
+            states = forward(input_ids=ids, attention_mask=real.long())[0][real]
+            found.append(
+                [states, *torch.autograd.grad((states * slopes).mean(), model.parameters())]
+            )
+        torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_shared_prompt_is_computed_once_also_in_generating(project, tiny, pairs, train, predict):
+    words = (*tiny("llama", initializer_range=0.5, max_position_embeddings=256), *QA, *CAUSAL)
+    words += (f"data.template='{'why is the fee ' * 8}{{prompt}}'", "loader.batch_size=24")
+    tokens, found = [], {}
+
+    def count(module, args):
+        if isinstance(module, torch.nn.Embedding):
+            tokens.append(args[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        for pack in ("auto", "false"):
+            train(*words, "trainer.steps=1", "split.val=0", f"loader.pack={pack}", run=pack)
+            in_step = tokens[-1]
+            tokens.clear()
+            texts = predict("qa.jsonl", "task.generate.max_new_tokens=3", run=pack)
+            in_predict = sum(tokens)
+            beams = ("task.generate.max_new_tokens=3", "task.generate.num_beams=2")
+            found[pack] = in_step, in_predict, texts, predict("qa.jsonl", *beams, run=pack)
+    shared, plain = found.values()
+    assert shared[2:] == plain[2:] and len({row["prediction"] for row in plain[2]}) > 3
+    assert 3 * shared[0] < plain[0] and 2 * shared[1] < plain[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "settings", "words", "ways"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, CAUSAL, ["groups"]),
+        ("convbert", {"embedding_size": 16}, ["data.text=question"], []),
+        ("llama", {}, CAUSAL, ["shared"]),
+    ],
+)
+def test_a_leak_between_texts_is_found_under_bf16(
+    project, tiny, pairs, train, kind, settings, words, ways
+):
+    adapter = ("model.dtype=bf16", "model.lora.targets=all-linear")
+    train(*tiny(kind, **settings), *QA, *words, *adapter, "trainer.steps=1")
+    assert list(project.read_json("run/run.json")["packing"].values()) == ways
 
 
 OWN = """
