@@ -44,8 +44,13 @@ class TrainingDisplay(Hook):
         self._evaluated = self._has_ended = False
 
     def on_train_start(self, trainer: Trainer) -> None:
-        self._began = self._last_line = time.monotonic()
         self._first_step = trainer.counter.step
+
+    def on_step_start(self, trainer: Trainer) -> None:
+        # The clock and the bar wait for the start hooks, which may be slow, and draw their own.
+        if trainer.counter.step != self._first_step:
+            return
+        self._began = self._last_line = time.monotonic()
         if self.output.is_live:
             from rich.live import Live
 

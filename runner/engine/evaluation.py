@@ -70,6 +70,8 @@ def evaluate(
     events = task if isinstance(task, SplitEvents) else SplitEvents()
     events.start_split(list(loaders))
     for number, (prefix, loader) in enumerate(loaders.items()):
+        if before_scoring := getattr(task, "before_scoring", None):
+            before_scoring(model, loader, precision, batches)
         task.start_evaluation(prefix)
         values = _score(model, task, loader, scores, precision, batches)
         split = prefix.partition("/")[0]

@@ -63,6 +63,9 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         saver = _checkpoint_hook(run, optimizer_settings, keeper)
         info = RunInfo(run.record["id"], run.record["name"], run.folder.path, run.config.shown)
         trainer = training.trainer(_all_hooks(job, training, saver, output), info)
+        for hook in trainer.hooks.values() if job.is_dry else ():
+            if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
+                shorten()
         monitored = {trainer.monitor.metric: trainer.monitor.direction}
         run.record["directions"] = trainer.scores.val_directions | monitored
 
@@ -161,9 +164,6 @@ def _all_hooks(
         own["_test"] = FinalTest(test_sets, saver, batches=1 if job.is_dry else None)
     if job.is_dry:  # A dry run builds its loggers to check their settings, but doesn't run them.
         kept = {key: hook for key, hook in training.hooks.items() if not key.startswith("loggers.")}
-        for hook in kept.values():
-            if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
-                shorten()
         return own | kept | {"_stop": _StopAtOnce()}
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)

@@ -20,7 +20,7 @@ from runner.data.preprocessing import KeptFiles, StoredPreprocessing, store_prep
 from runner.data.splits import Splits
 from runner.errors import DataError
 from runner.store.run_folder import RunFolder
-from runner.tasks import batches
+from runner.tasks import Task, batches
 
 
 class TensorSpec(TypedDict):
@@ -37,14 +37,15 @@ class InputsRecord(StoredPreprocessing):
     """The inputs, nested like the model's arguments. None if only the task can unpack a batch."""
 
 
-def describe_inputs(config: Config, splits: Splits, batch: Batch) -> InputsRecord:
+def describe_inputs(config: Config, splits: Splits, task: Task, batch: Batch) -> InputsRecord:
     """The content of preprocessing.json. `batch` is the first training batch."""
+    own = getattr(task, "model_inputs", None)
     try:
-        inputs = outline(batches.unpack(batch)[0], _tensor_spec)
+        inputs = outline(own(batch) if own else batches.unpack(batch)[0], _tensor_spec)
     except DataError:
         inputs = None
-    task, stored = str(config.settings.facts.task), store_preprocessing(splits.preprocessing)
-    return {"task": task, "classes": splits.classes, "inputs": inputs, **stored}
+    kind, stored = str(config.settings.facts.task), store_preprocessing(splits.preprocessing)
+    return {"task": kind, "classes": splits.classes, "inputs": inputs, **stored}
 
 
 def keep_pretrained(config: Config, splits: Splits, model: nn.Module, folder: RunFolder) -> None:

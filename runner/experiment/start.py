@@ -103,7 +103,7 @@ def _write_data_description(run: SavedRun, training: Training) -> None:
         old.copy_into(folder)
     if rows := TrainedRows.of(data.splits, old.rows if old else None):
         rows.write(folder.trained_rows)
-    described = describe_inputs(training.config, data.splits, data.sample)
+    described = describe_inputs(training.config, data.splits, training.components.task, data.sample)
     write_json(folder.preprocessing, described, durable=False)
     run.remember()  # At once, so that a kill leaves the run trusted.
     run.record["inputs_digest"] = damage.digest_of(described)

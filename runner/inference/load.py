@@ -165,6 +165,8 @@ def load(
         built = build_components(config, device, _counter_at(run, step), Ranks(), path, earlier)
     task = built.task
     task.prepare(built.model, device)
+    if use_run_folder := getattr(task, "use_run_folder", None):
+        use_run_folder(run.folder.path)
     model = validation_model(task, built.model).eval()
     step = _load_weights(model, path)
     task.conventions = {**task.conventions, **weights_conventions(path)}

@@ -34,7 +34,7 @@ _OWN_FILE = re.compile(
     r"|(metrics|artefacts/media)\.jsonl|metrics\.csv|splits\.npz|(train|output|\d+)\.log"
     r"|(init_from/)?(preprocessing\.json|trained_rows\.npz)"
     r"|optuna\.journal.*|\.(runner\.lock|metrics\.jsonl\.copy|\d+\.reply.*)|(.*/)?\..*\.partial"
-    r"|weights/(last|best(-\d+)?)\.(safetensors|shards/.*)"
+    r"|weights/(initial|last|best(-\d+)?)\.(safetensors|shards/.*)"
     rf"|checkpoints/({_CHECKPOINT.pattern})(/.*)?"
     r"|artefacts/.*/\d{8,}(-\d+)?\.(png|txt)|code(-\d+)?/.*\.pyc?|csv/.*\.csv"
     r"|tensorboard/(events\..*|sent\.json)|(pretrained|wandb|\.conf|\.code|\.slurm)/.*"

@@ -26,6 +26,12 @@ mean, std, scaled(target)
     The model is to give `scaled(target)`. An export's user undoes that by `output * std + mean`.
 make_step(parts)
     Returns a `TrainStep` with its own `make_updates`, for more control than `fit_step` gives.
+model_inputs(batch)
+    The inputs that an export takes, if a training batch has them in another form.
+before_scoring(model, loader, precision, limit)
+    Called in every process before a held-out set, or its first `limit` batches, is scored.
+use_run_folder(folder)
+    Outside training, tells the task where its run is, so that it finds what its hooks wrote there.
 restore_model(hooks_state)
     Outside training, gives the model what `own_hooks` saved of it besides the weights, and returns
     whether there is any. `hooks_state()` reads the hooks' state from the latest checkpoint.

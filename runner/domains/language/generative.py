@@ -42,7 +42,7 @@ Rows = list[list[int]]
 
 
 @dataclass(slots=True)
-class _HeldOutResult(BatchResult):
+class HeldOutResult(BatchResult):
     """`output` holds only the logits of the labelled tokens, shaped (tokens, vocabulary)."""
 
     texts: Callable[[], Compared | None] | None = None
@@ -136,7 +136,7 @@ class Generative(Task, SplitEvents, ABC):
         summed = getattr(loss, "reduction", None) == "sum"
         first = slice(len(tokens.logits))
         scored = tokens.logits, tokens.labels[first], None if by_token is None else by_token[first]
-        result = _HeldOutResult(value, count, *scored, summed=summed)
+        result = HeldOutResult(value, count, *scored, summed=summed)
         if not model.training:
             kind = labels.device.type
             precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
@@ -285,7 +285,7 @@ def _later_chunks(
             logits = tokens.to_logits(states).float()
         own = slice(start, start := start + len(states))
         weights = None if weight is None else weight[own]
-        yield _HeldOutResult(loss, len(states), logits, tokens.labels[own], weights)
+        yield HeldOutResult(loss, len(states), logits, tokens.labels[own], weights)
 
 
 class TextDecoder(Decoder):

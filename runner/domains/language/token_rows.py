@@ -91,7 +91,7 @@ class TokenRows(Dataset[Sample]):
 
     def __getitems__(self, rows: Sequence[int]) -> list[Sample]:
         batch: dict[str, Iterable[object]] = dict(padded(self._field("input_ids", rows), self.pad))
-        batch["labels"] = _stacked(self._field("labels", rows), NO_LABEL)
+        batch["labels"] = stacked(self._field("labels", rows), NO_LABEL)
         if "answer" in self.arrays:
             batch["answer"] = [bytes(each).decode() for each in self._field("answer", rows)]
         if "weight" in self.arrays:
@@ -111,11 +111,11 @@ class TokenRows(Dataset[Sample]):
 
 def padded(rows: Sequence[Sequence[int] | np.ndarray], pad: int) -> dict[str, Tensor]:
     """A model's `input_ids` and `attention_mask`."""
-    mask = _stacked([np.ones(len(row), np.int64) for row in rows], 0)
-    return {"input_ids": _stacked(rows, pad), "attention_mask": mask}
+    mask = stacked([np.ones(len(row), np.int64) for row in rows], 0)
+    return {"input_ids": stacked(rows, pad), "attention_mask": mask}
 
 
-def _stacked(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> Tensor:
+def stacked(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> Tensor:
     tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
     return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
 
