@@ -57,25 +57,37 @@ class TextSettings:
     chat: bool
     """Whether a text goes through the chat template, with its prompt as the system's message."""
     prompts: dict[str, str]
-    """What goes before a `query`, and before a `document`."""
+    """What goes before a `query` and before a `document`, and the model's other prompts."""
+    default_prompt: str | None
+    """The name of the prompt that the library's `encode` uses."""
 
     @classmethod
-    def of(cls, source: str, has_chat_template: bool) -> Self:
-        if _find(source, _MODULES) is None:
-            return cls(None, False, has_chat_template, {"query": "", "document": ""})
-        text, model = _read(source, _TEXT), _read(source, _MODEL)
+    def of(cls, source: str, has_chat_template: bool, chosen: Mapping[str, str | None]) -> Self:
+        """`chosen` has the user's `query` and `document` prompts, or None for the model's own."""
+        text, modules = _read(source, _TEXT), _read(source, _MODULES)
+        model = _read(source, _MODEL) if text or modules else {}
         known = ("max_seq_length", "do_lower_case", "modality_config", "unpad_inputs")
         _refuse_others(source, text, known, {"module_output_name": "token_embeddings"})
         modalities = text.get("modality_config", {})
         if not _STATES.items() <= modalities.get("text", _STATES).items():
             raise _unsupported(source, f"the output {modalities['text']}")
-        named = model.get("prompts") or {}
+        chat = "message" in modalities if text or modules else has_chat_template
+        named = {name: prompt for name, prompt in (model.get("prompts") or {}).items() if prompt}
         document = next(filter(None, map(named.get, ("document", "passage", "corpus"))), "")
-        prompts = {"query": named.get("query") or "", "document": document}
-        if not any(prompts.values()):
-            prompts = dict.fromkeys(prompts, named.get(model.get("default_prompt_name")) or "")
-        lower_case = bool(text.get("do_lower_case"))
-        return cls(text.get("max_seq_length"), lower_case, "message" in modalities, prompts)
+        own = {"query": named.get("query", ""), "document": document}
+        default = model.get("default_prompt_name")
+        if not any(own.values()):
+            own = dict.fromkeys(own, named.get(default, ""))
+        own |= {role: prompt for role, prompt in chosen.items() if prompt is not None}
+        if own["query"] == own["document"]:
+            default = "query" if own["query"] else None
+        for module in modules[1:2] if modules and any(own.values()) and not chat else ():
+            if not _read(source, f"{module['path']}/config.json").get("include_prompt", True):
+                raise _unsupported(source, "a pooling that leaves out the prompt")
+        length, lower_case = text.get("max_seq_length"), bool(text.get("do_lower_case"))
+        return cls(
+            length, lower_case, chat, named | own, default if default in named | own else None
+        )
 
     def save(self, folder: Path) -> None:
         text: Settings = {"max_seq_length": self.max_length, "do_lower_case": self.lower_case}
@@ -83,9 +95,8 @@ class TextSettings:
             text["modality_config"] = {"text": _STATES, "message": _STATES}
             text["module_output_name"] = "token_embeddings"
         _update(folder / _TEXT, text)
-        is_shared = self.prompts["query"] == self.prompts["document"] != ""
-        default = "query" if is_shared else None
-        _update(folder / _MODEL, {"prompts": self.prompts, "default_prompt_name": default})
+        prompts = {"prompts": self.prompts, "default_prompt_name": self.default_prompt}
+        _update(folder / _MODEL, prompts)
 
 
 class Dense(nn.Module):
@@ -125,9 +136,9 @@ class Pooling(nn.Module):
         is_causal = (config.architectures or [""])[0].endswith("ForCausalLM")
         self.modes = ["lasttoken" if is_causal and getattr(config, "is_causal", True) else "mean"]
         self.skips_prompt, model = False, Settings()
-        if file := _find(source, _MODULES):
+        if modules := _read(source, _MODULES):
             with loading_from(source, _MODULES):
-                self._read_modules(source, json.loads(file.read_bytes()), pretrained)
+                self._read_modules(source, modules, pretrained)
             model = _read(source, _MODEL)
         self.similarity: str = model.get("similarity_fn_name") or "cosine"
         self.kept: int | None = model.get("truncate_dim")
@@ -246,7 +257,8 @@ def _weights(source: str, path: str) -> dict[str, Tensor]:
     raise ConfigError(f"{source} has no weights for its module {path}.")
 
 
-def _read(source: str, name: str) -> Settings:
+def _read(source: str, name: str) -> Batch:
+    """The content of a JSON file, or {} if the model lacks it."""
     file = _find(source, name)
     with loading_from(source, name):
         return json.loads(file.read_bytes()) if file else {}

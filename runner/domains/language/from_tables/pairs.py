@@ -1,0 +1,337 @@
+"""A table's queries with their documents and hard negatives, for `task=embedding`."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import takewhile
+from operator import eq
+from pathlib import Path
+from typing import Self, TypedDict
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from runner.common.arguments import one_of
+from runner.common.types import Sample
+from runner.common.words import counted
+from runner.data.cache import Prepared, cached
+from runner.data.frames.dialect import Dialect, as_name, as_names
+from runner.data.frames.frame import Frame, read_strings
+from runner.data.frames.names import show, show_all
+from runner.data.frames.sources import open_source, open_texts
+from runner.data.frames.sources.base import Source, match_columns, name_by_position
+from runner.data.frames.sources.files import table_files
+from runner.data.leaks import MOST_SHARED
+from runner.data.preprocessing import Description, Inputs
+from runner.data.splits import Splits
+from runner.domains.language.retrieval import NO_TEXT
+from runner.domains.language.token_rows import Arrays, RowWriter, Tokenising, digest_of, padded
+from runner.domains.tables.reader.leaks import check_shared_groups
+from runner.domains.tables.reader.options import POLICIES, Names, Policy, Roles, Table
+from runner.domains.tables.reader.splitting import split_rows
+from runner.errors import ConfigError, DataError
+from runner.integrations.hf.pooling import TextSettings
+from runner.integrations.hf.processors import keeps_processor
+from runner.integrations.hf.prompts import Chat, Encoder
+
+VERSION = 1
+"""Raise this whenever the same file and settings would be prepared differently."""
+ROLES = ("query", "document")
+_TEXTS_AT_A_TIME, _ENOUGH_TEXTS, _NO_LIMIT = 2048, 10, 2**20
+
+
+class _Metadata(TypedDict):
+    description: Description
+
+
+class Pairs(Dataset[Sample]):
+    """Rows as `Embedding` takes them. Each distinct text is stored once, and rows point to it."""
+
+    def __init__(self, arrays: Arrays, split: str, pad: int) -> None:
+        names = ("rows", "labels", "ids", "ids.ends")
+        self.rows, self.labels, self.ids, ends = (arrays[f"{split}/{name}"] for name in names)
+        self.starts, self.lengths, self.pad = np.append(0, ends), np.diff(ends, prepend=0), pad
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> Sample:
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Sample]:
+        texts = self.rows[list(rows)]
+        lengths = self.lengths[texts, None]
+        places = np.arange(lengths.max())
+        real = torch.from_numpy(places < lengths)
+        ids = torch.from_numpy(self.ids.take(self.starts[texts, None] + places, mode="clip")).long()
+        batch = {
+            "input_ids": ids[:, 0].where(real[:, 0], self.pad),
+            "attention_mask": real[:, 0].long(),
+            "target": ids[:, 1:].where(real[:, 1:], ~self.pad),
+            "labels": torch.from_numpy(self.labels[texts]),
+        }
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def row_digests(self) -> np.ndarray:
+        """A hash of each row's query, which tells a later run what this one trained on."""
+        return self.labels[self.rows[:, 0]].view(np.uint64)
+
+
+@dataclass
+class PairPreprocessing(Tokenising):
+    """Tokenises queries and documents as those of the training file were."""
+
+    kind = "pairs"
+
+    columns: list[str]
+    """The columns of the queries, of the documents, and of any negatives."""
+    header: list[str]
+    """Every column of the training file."""
+    text: TextSettings
+    may_cut: bool
+    """Whether most texts may be cut, because the user chose the length or allowed it."""
+    missing_target: Policy
+    dialect: Dialect
+    embed: str | None
+    """Whether new texts are queries or documents. With None, their column's name tells."""
+
+    def with_options(self, **options: object) -> Self:
+        policy = options.pop("missing_target", self.missing_target)
+        policy = one_of("data.missing_target", policy, POLICIES)
+        embed = _checked_role(options.pop("embed", self.embed))
+        dialect = self.dialect.changed(options)
+        return replace(self, missing_target=policy, embed=embed, dialect=dialect)
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        self.text.save(folder)
+
+    def files_at(self, path: Path) -> list[Path]:
+        return table_files(path)
+
+    def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
+        source, role, name = self._open_new(Path(path))
+        texts, cut = read_strings(source, [name]).strings(name).tolist(), 0
+        for start in range(0, len(texts), batch_size):
+            some = texts[start : start + batch_size]
+            rows, shortened = self.tokens(some, role)
+            keys = {"row": range(start + 1, start + len(some) + 1), name: some}
+            yield Inputs(padded(rows, self.encoder.pad), keys)
+            cut += shortened
+        self._check_cuts(source, cut, len(texts), "text")
+
+    def write_rows(self, rows: object, folder: Path) -> Path | None:
+        """Write rows to a file. Rows without column names are a list of texts."""
+        from runner.data.in_memory import named_columns
+
+        if (columns := named_columns(rows)) is None:
+            texts = list(rows) if isinstance(rows, Iterable) else [rows]
+            if not all(isinstance(text, str) for text in texts):
+                raise DataError("rows must be a list of texts or of dicts, or a DataFrame.")
+            columns = {self.columns[ROLES.index(self._role_of_unnamed())]: texts}
+        return super().write_rows(columns, folder)
+
+    def labelled(self, path: Path) -> Pairs:
+        frame = self.read(Path(path))
+        return Pairs(self.encode(frame, "val", np.arange(len(frame))), "val", self.encoder.pad)
+
+    def read(self, path: Path) -> Frame:
+        """Another file's pairs, under the training file's names. It may lack the negatives."""
+        source = open_source(path, self.dialect, self.columns[:2])
+        if source.headerless:
+            name_by_position(source, self.header, self.columns[2:])
+        wanted = self.columns[:2] + [name for name in self.columns[2:] if source.match(name)]
+        names = dict(zip(wanted, match_columns(source, wanted, self.header), strict=True))
+        frame = read_strings(source, names.values())
+        frame.columns = {name: frame.columns[own] for name, own in names.items()}
+        return self.whole_pairs(frame)
+
+    def whole_pairs(self, frame: Frame) -> Frame:
+        """The rows with a query and a document. Others are refused, or dropped if the user says."""
+        blanks = np.stack([frame.strings(name).blank() for name in self.columns[:2]])
+        if not (blank := blanks.any(0)).any():
+            return frame
+        if blank.all() or self.missing_target == "error":
+            row = int(blank.argmax())
+            raise frame.error(
+                row,
+                f"column {show(self.columns[blanks[:, row].argmax()])} is empty "
+                f"({counted(int(blank.sum()), 'such row')} in all). Fill it in, or leave such rows "
+                "out with data.missing_target=drop.",
+            )
+        frame.source.report_dropped(frame.lines[blank].tolist(), "a missing query or document")
+        return frame.where(~blank)
+
+    def encode(self, frame: Frame, split: str, rows: np.ndarray) -> Arrays:
+        """The arrays of `Pairs` for these rows."""
+        writer, labels, places = RowWriter(), list[int](), list[np.ndarray]()
+        for name in filter(frame.columns.__contains__, self.columns):
+            role, cut = ROLES[name != self.columns[0]], 0
+            column = frame.strings(name)[rows].compact()
+            texts, prompt = column.values.to_pylist(), self.text.prompts[role]
+            places.append(column.codes + len(labels))
+            labels += [_label(prompt, text) if text else NO_TEXT for text in texts]
+            for start in range(0, len(texts), _TEXTS_AT_A_TIME):
+                some, shortened = self.tokens(texts[start : start + _TEXTS_AT_A_TIME], role)
+                cut += shortened
+                for ids in some:
+                    writer.add({"ids": ids})
+            self._check_cuts(frame.source, cut, len(texts), f"{split} text", f" in {show(name)}")
+        pointers = {f"{split}/rows": np.stack(places, 1), f"{split}/labels": np.array(labels)}
+        return writer.arrays(split) | pointers
+
+    def tokens(self, texts: Sequence[str], role: str) -> tuple[list[list[int]], int]:
+        """Each text's ids, with the role's prompt, and how many texts were cut."""
+        encoder, prompt = self.encoder, self.text.prompts[role]
+        before, after, texts = encoder.before, encoder.after, [prompt + text for text in texts]
+        if self.text.chat:
+            system: Chat = [{"role": "system", "content": prompt}] if prompt else []
+            given = ["0", "1 2 3", *(text.removeprefix(prompt) for text in texts)]
+            texts = [encoder.render([*system, {"role": "user", "content": t}]) for t in given]
+        rows = encoder.bare([text.lower() for text in texts] if self.text.lower_case else texts)
+        if self.text.chat:  # The end of a turn is what two chats have in common. A cut keeps it.
+            ends = zip(reversed(rows[0]), reversed(rows[1]), strict=False)
+            before, after = [], [one for one, _ in takewhile(lambda two: eq(*two), ends)][::-1]
+            rows = [ids[: len(ids) - len(after)] for ids in rows[2:]]
+        room = max(1, (self.text.max_length or _NO_LIMIT) - len(before) - len(after))
+        kept = slice(-room, None) if encoder.tokenizer.truncation_side == "left" else slice(room)
+        whole = [[*before, *ids[kept], *after] or [encoder.pad] for ids in rows]
+        return whole, sum(len(ids) > room for ids in rows)
+
+    def _open_new(self, path: Path) -> tuple[Source, str, str]:
+        """A file of texts to embed, their role, and their column."""
+        named = dict(zip(ROLES, self.columns, strict=False))
+        if path.suffix.lower() == ".txt":
+            named = {(role := self._role_of_unnamed()): named[role]}
+        elif self.embed:
+            named = {self.embed: named[self.embed]}
+        source = open_texts(path, self.dialect, list(named.values()), keep_empty=True)
+        if source.headerless and len(source.names) > 1:
+            name_by_position(source, self.header, self.columns[2:])
+        found = [(role, own) for role, name in named.items() if (own := source.match(name))]
+        if len(found) > 1:
+            source.decide(f"Embedding {show(found[0][1])}. data.embed=document takes the other.")
+        if found:
+            return source, *found[0]
+        if other := source.names[0] if source.headerless else source.match("text"):
+            return source, self._role_of_unnamed(), other
+        raise DataError(
+            f"{source.path} has none of the columns {show_all([*named.values(), 'text'])} to "
+            f"embed. It has {show_all(source.names)}. Rename one, or give a .txt file of texts."
+        )
+
+    def _role_of_unnamed(self) -> str:
+        if self.embed is None and self.text.prompts["query"] != self.text.prompts["document"]:
+            raise ConfigError(
+                "Queries and documents have different prompts, so say which these texts are: "
+                "data.embed=query or data.embed=document."
+            )
+        return self.embed or ROLES[0]
+
+    def _check_cuts(self, source: Source, cut: int, total: int, what: str, where: str = "") -> None:
+        most = self.text.max_length
+        problem = f"Cut {counted(cut, what)} of {total:,}{where} to {most:,} tokens"
+        if 2 * cut > total >= _ENOUGH_TEXTS and not self.may_cut:
+            fix = f"Divide them, or train with data.max_length: {most} if their start is enough."
+            source.fail("cut_texts", f"{problem}, so the model never sees their end. {fix}")
+            self.may_cut = source.dialect.binding  # If the user allows this, so may other files.
+        elif cut:
+            source.decide(f"{problem} (data.max_length).")
+
+
+@keeps_processor
+def read_pairs(
+    table: Table,
+    *,
+    pretrained: str | None = None,
+    max_length: int | None = None,
+    query: Names = None,
+    document: Names = None,
+    negative: Names = None,
+    query_prompt: str | None = None,
+    document_prompt: str | None = None,
+    embed: str | None = None,
+) -> Splits:
+    """The table reader for `task=embedding`. docs/embeddings.md has its options."""
+    options, named = table.options, (as_name("query", query), as_name("document", document))
+    if None in named:
+        raise ConfigError("task=embedding needs data.query=COLUMN and data.document=COLUMN.")
+    for key in ("target", "features", "weight", "positive"):
+        if getattr(options, key):
+            raise ConfigError(f"data.{key} has no effect with task=embedding. Leave it out.")
+    if not pretrained:
+        raise ConfigError(
+            "task=embedding needs a tokenizer. Use model=hf with model.name, or for a model of "
+            "your own, set data.pretrained to the tokenizer's name or folder."
+        )
+    encoder = Encoder(pretrained)
+    prompts = {"query": query_prompt, "document": document_prompt}
+    text = TextSettings.of(pretrained, encoder.has_chat_template, prompts)
+    if max_length is not None or not text.max_length:
+        text.max_length = encoder.length(max_length, _NO_LIMIT)
+    columns, role = [*map(str, named), *as_names("negative", negative)], _checked_role(embed)
+    usual = (max_length is not None, options.missing_target, options.dialect)
+    reader = PairPreprocessing(pretrained, columns, [], text, *usual, role)
+    vars(reader)["encoder"] = encoder
+    key = table.fingerprint_key() | {"options": asdict(options), "parts": table.names_of_parts()}
+    key |= {"version": VERSION, "tokenizer": encoder.digest, "reader": reader.describe()}
+    arrays, found = cached("pairs", key, lambda: _prepare(table, reader))
+    reader = PairPreprocessing.from_description(found["description"] | {"source": pretrained})
+    splits = dict.fromkeys(name.partition("/")[0] for name in arrays)
+    return Splits(
+        **{split: Pairs(arrays, split, encoder.pad) for split in splits},
+        preprocessing=reader.with_source_files(table.source_files()),
+        fingerprint=digest_of(arrays),
+        vouched=["val", "test"],
+    )
+
+
+def _prepare(table: Table, reader: PairPreprocessing) -> Prepared[_Metadata]:
+    source = open_source(table.files["train"], reader.dialect, reader.columns)
+    source.refuse_data_as_header()
+    keys = [*ROLES, *["negative"] * len(reader.columns)]
+    columns = [source.find(name, key) for name, key in zip(reader.columns, keys, strict=False)]
+    if len(set(columns)) < len(columns):
+        raise ConfigError("data.query, data.document and data.negative must be different columns.")
+    reader.columns, reader.header = columns, source.names
+    reader.dialect, roles = source.dialect.for_other_files(), Roles.find(source, table.options)
+    used = {*columns, *filter(None, [roles.group, roles.time])}
+    frame = reader.whole_pairs(read_strings(source, used))
+    parts = split_rows(table, frame, roles, {columns[0]: frame.columns[columns[0]]}, columns[:1])
+    arrays = Arrays()
+    for split, rows in parts.items():
+        arrays |= reader.encode(frame, split, rows)
+    for split, file in list(table.files.items())[1:]:
+        if roles.group and split not in table.vouched_splits():
+            trained = frame.strings(roles.group)[parts["train"]].compact().values
+            check_shared_groups(file, reader.dialect, roles.group, trained)
+        other = reader.read(file)
+        arrays |= reader.encode(other, split, np.arange(len(other)))
+        if split not in table.vouched_splits():
+            _check_copies(other.source, arrays, split)
+    return arrays, _Metadata(description=reader.describe())
+
+
+def _check_copies(source: Source, arrays: Arrays, split: str) -> None:
+    trained, held_out = (
+        list(map(tuple, arrays[f"{name}/labels"][arrays[f"{name}/rows"][:, :2]].tolist()))
+        for name in ("train", split)
+    )
+    copies = sum(map(set(trained).__contains__, held_out))
+    if copies >= min(3, len(held_out)) and copies > MOST_SHARED * len(held_out):
+        source.fail(
+            "held_out_copies",
+            f"{copies / len(held_out):.0%} of the {split} rows are copies of training rows, which "
+            f"flatters their score. Remove them from one side, or give no data.{split}_path.",
+        )
+
+
+def _checked_role(role: object) -> str | None:
+    return None if role is None else one_of("data.embed", role, ROLES)
+
+
+def _label(prompt: str, text: str) -> int:
+    """A number for a text. Unlike its tokens, it tells apart texts that are cut or unknown."""
+    digest = hashlib.blake2b(f"{prompt}\0{text}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
