@@ -311,7 +311,7 @@ class _Exportable(nn.Module):
 
     def example(self, rows: int, shorter: Axes) -> tuple[Tensor, ...]:
         """Random inputs. `shorter` has the axes to cut by half."""
-        inputs = [_random_input(name, spec, rows, shorter) for name, spec in self.specs.items()]
+        inputs = [random_input(name, spec, rows, shorter) for name, spec in self.specs.items()]
         return tuple(map(self.scale.inverse, inputs) if self.scale else inputs)
 
     def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
@@ -354,7 +354,7 @@ class _ErrorKeepingFile(io.FileIO):
         return len(whole)
 
 
-def _random_input(name: str, spec: TensorSpec, rows: int, shorter: Axes) -> Tensor:
+def random_input(name: str, spec: TensorSpec, rows: int, shorter: Axes) -> Tensor:
     """Values in the training data's range, unless a plug-in's `[example_inputs]` has others."""
     shape, dtype = [rows, *spec["shape"]], getattr(torch, spec["dtype"])
     for axis in shorter.get(name, ()):

@@ -1,8 +1,15 @@
 """runner export --format hf and --adapter: a folder that transformers' `from_pretrained` opens."""
 
+from __future__ import annotations
+
+import copy
+import gc
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +19,53 @@ from runner.common.files.paths import local_path, size_of
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, UserError, import_extra
+from runner.inference.export import ExportError
 from runner.inference.exporters import Exporter, format_by_suffix
 from runner.inference.load import load
 from runner.inference.output_files import scratch_folder
 from runner.inference.reopen import Reopened
+from runner.integrations.hf.export_checks import Opening, example_inputs, outputs_of
 from runner.integrations.hf.hub import quietly
 from runner.integrations.hf.lora import FrozenBase, has_adapter, unwrapped
 from runner.integrations.hf.model import BASE_FILE
+from runner.integrations.hf.model_card import model_card
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel
 
 _CONFIG = "config.json"
 _LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
+_AUTO_CLASSES = {
+    "AutoModelForCausalLM": ("MODEL_FOR_CAUSAL_LM", "text-generation"),
+    "AutoModelForSeq2SeqLM": ("MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "text-generation"),
+    "AutoModelForSequenceClassification": (
+        "MODEL_FOR_SEQUENCE_CLASSIFICATION",
+        "text-classification",
+    ),
+    "AutoModelForTokenClassification": ("MODEL_FOR_TOKEN_CLASSIFICATION", "token-classification"),
+    "AutoModelForImageClassification": ("MODEL_FOR_IMAGE_CLASSIFICATION", "image-classification"),
+    "AutoModel": ("MODEL", "feature-extraction"),
+}
+"""For each, the name of transformers' mapping to its models, and the hub's name for the task."""
+_FROM_ROWS = ("system", "tools")
+"""Entries of the usage that come from the user's data, and so stay out of the model card."""
+
+
+@dataclass
+class _Written:
+    openings: list[Opening]
+    is_coarse: bool
+    title: str
+    usage: dict[str, object]
+    document: dict[str, object]
 
 
 class FolderExporter(Exporter):
-    """The whole model, with any adapter merged in."""
+    """The whole model, with any adapter merged in. It is kept only if it gives the run's outputs.
+
+    A decoder with `complete_export(trained, folder) -> Opening` may add another library's files.
+    That is called once the tokenizer is in the folder, and before an adapter is merged.
+    """
 
     keeps_adapter = False
 
@@ -35,47 +75,94 @@ class FolderExporter(Exporter):
         path = local_path(self.options.file or "model", "-o")
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UserError(f"{path} exists already. Give -o a new or empty folder.")
-        trained = load(opened, {"loader.pack": False, "trainer.device": "cpu"})
-        # Without these settings, the weights give other results, and no error.
-        usage = trained.preprocessing.usage() if trained.preprocessing else {}
-        usage |= trained.make_decoder().usage(trained.model)
-        writer = unwrapped(trained.model)
-        if "generate" in usage:
-            settings = trained.task.generator.settings(writer)
-            settings.stop_strings = None  # With these, `generate` would demand a tokenizer.
-            writer.generation_config = type(settings)()  # Saving refuses settings that are unused.
         with scratch_folder(path, opened.run) as scratch:
-            made, kept = scratch / "model", opened.run.folder.pretrained
-            base = _save_pretrained(trained.model, made, kept, self.keeps_adapter)
-            if "generate" in usage:
-                settings.to_json_file(made / "generation_config.json")
-            if usage:
-                text = to_json({"format": FORMAT, **usage}) + "\n"
-                (made / "runner.json").write_text(text, "utf-8")
+            made, checked = scratch / "model", {}
+            written = self._write(opened, made, path.absolute().name, output)
+            for opening in written.openings:
+                gc.collect()  # Only one model at a time is in memory.
+                if (apart := opening.check(made, written.is_coarse)) is not None:
+                    checked[opening.module] = apart
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_dir():  # Keep the folder itself: someone may be working in it.
                 for file in made.iterdir():
                     file.replace(path / file.name)
             else:
                 made.replace(path)
-        trained.show_notes(output)
-        inner, arguments = unwrapped(trained.model), repr(str(path))
-        if base and not inner.can_generate():  # A classifier's labels are in the config.
-            config = f"transformers.AutoConfig.from_pretrained({arguments}, subfolder='config')"
-            arguments += f", config={config}"
-        elif base:  # transformers would read the base's settings.
-            own = f"transformers.GenerationConfig.from_pretrained({arguments})"
-            arguments += f", generation_config={own}"
-        opener = f"transformers.{type(inner).__name__}.from_pretrained({arguments})"
+        base, calls = written.document["base"], [each.code(str(path)) for each in written.openings]
         lines = {
-            "weights": trained.title,
+            "weights": written.title,
             "holds": f"an adapter for {base}" if base else "the whole model",
-            "open with": opener,
-            **_usage_lines(usage),
+            "open with": "\n".join(calls),
+            **_usage_lines(written.usage),
+            "checked": "\n".join(f"by {k}: within {v:.1e} of the run" for k, v in checked.items()),
             "folder": f"{path} ({size_of(path) / 1e6:,.2f} MB)",
         }
         output.show(settings_table("Export", lines))
-        return {
+        found = {"open_with": calls[0], "checked": checked, "output": str(path.absolute())}
+        return written.document | written.usage | found
+
+    def _write(self, opened: Reopened, folder: Path, name: str, output: Output) -> _Written:
+        """Fill the folder. Nothing that is returned refers to the run's model."""
+        trained = load(opened, {"loader.pack": False, "trainer.device": "cpu"})
+        model, inner, base = trained.model, unwrapped(trained.model), self._base(trained.model)
+        reader, decoder, kept = (
+            trained.preprocessing,
+            trained.make_decoder(),
+            opened.run.folder.pretrained,
+        )
+        if kept.is_dir():
+            shutil.copytree(kept, folder, ignore=shutil.ignore_patterns(BASE_FILE, _CONFIG))
+        folder.mkdir(exist_ok=True)
+        if not base:  # The config tells AutoTokenizer which class to use.
+            inner.config.to_json_file(folder / _CONFIG)
+        inputs, preparer = example_inputs(trained, folder)
+        # Without these settings, the weights give other results, and no error.
+        usage = (reader.usage() if reader else {}) | decoder.usage(model)
+        if reader and not preparer and inner.main_input_name == "pixel_values":
+            usage["preprocessing"] = reader.describe()
+        generation = decoder.task.generator.settings(inner) if "generate" in usage else None
+        module, code, task = _loading_code(inner, is_adapter=bool(base))
+        wanted, outputs = outputs_of(model, inputs), partial(_outputs, inputs, generation)
+        openings = [Opening(module, code, wanted, outputs)]
+        if complete := getattr(decoder, "complete_export", None):
+            openings.append(complete(trained, folder))
+        is_coarse = any(weight.itemsize < 4 for weight in model.parameters())
+
+        with quietly():
+            if (kept / _CONFIG).exists() and not inner.can_generate():
+                labelled = type(inner.config).from_pretrained(kept)
+                if labelled.num_labels == inner.config.num_labels:
+                    inner.config.update({key: getattr(labelled, key) for key in _LABEL_SETTINGS})
+            if base:
+                _save_adapter(model, base, folder)
+            else:
+                if has_adapter(model):
+                    inner = model.merge_and_unload()
+                    found, advice = outputs_of(inner, inputs), "Export it with --adapter."
+                    openings[0].compare(found, is_coarse, "with its adapter merged", advice)
+                _save_whole(inner, folder, generation)
+        if base and inner.can_generate() and not generation:
+            generation = inner.generation_config
+        if generation:
+            generation.stop_strings = None  # With these, `generate` would demand a tokenizer.
+            generation.to_json_file(folder / "generation_config.json")
+        if usage:
+            (folder / "runner.json").write_text(
+                to_json({"format": FORMAT, **usage}) + "\n", "utf-8"
+            )
+
+        last = openings[-1]
+        lines = [f"import {last.module}", "", f"model = {last.code(name)}"]
+        if preparer and last.module == "transformers":
+            lines.append(f"processor = transformers.{preparer}.from_pretrained({name!r})")
+        library = last.module.replace("_", "-") if len(openings) > 1 else "transformers"
+        metadata = {"library_name": "peft" if base else library, "pipeline_tag": task}
+        public = {k: "see runner.json" if k in _FROM_ROWS and v else v for k, v in usage.items()}
+        metadata = {key: value for key, value in metadata.items() if value}
+        card = model_card(trained, name, metadata, "\n".join(lines), _usage_lines(public))
+        (folder / "README.md").write_text(output.hide(card), "utf-8")
+        trained.show_notes(output)
+        document = {
             "format": FORMAT,
             "model_format": "hf",
             "run": trained.run.record["id"],
@@ -83,10 +170,21 @@ class FolderExporter(Exporter):
             "weights": trained.weights,
             "step": trained.step,
             "base": base,
-            "open_with": opener,
-            **usage,
-            "output": str(path.absolute()),
         }
+        return _Written(openings, is_coarse, trained.title, usage, document)
+
+    def _base(self, model: nn.Module) -> str | None:
+        """The base of the adapter to export, or None for a whole model."""
+        if not isinstance(unwrapped(model), import_extra("transformers", "hf").PreTrainedModel):
+            raise ConfigError(
+                f"--format hf takes a model of transformers, and {type(model).__name__} is none. "
+                "Use --format pt2 or onnx."
+            )
+        if not self.keeps_adapter:
+            return None
+        if not (has_adapter(model) and (base := FrozenBase.of(model))):
+            raise ConfigError("--adapter needs a run that trained one, on a pretrained model.")
+        return base.name
 
 
 class AdapterExporter(FolderExporter):
@@ -108,37 +206,61 @@ def example_mask(shape: list[int]) -> Tensor | None:
     return torch.arange(length) < torch.linspace(length, 1, rows).unsqueeze(1)
 
 
-def _save_pretrained(model: nn.Module, folder: Path, kept: Path, adapter: bool) -> str | None:
-    """Save the model, and return an adapter's base. `kept` is the run's `pretrained/`."""
-    transformers, inner = import_extra("transformers", "hf"), unwrapped(model)
-    if not isinstance(inner, transformers.PreTrainedModel):
-        raise ConfigError(
-            f"--format hf takes a model of transformers, and {type(model).__name__} is none. "
-            "Use --format pt2 or onnx."
+def _save_whole(model: PreTrainedModel, folder: Path, generation: GenerationConfig | None) -> None:
+    if generation:  # Saving refuses a base's unused settings, and the run's are written later.
+        model.generation_config = type(generation)()
+    model.save_pretrained(folder)
+
+
+def _save_adapter(model: nn.Module, base: str, folder: Path) -> None:
+    name, _, revision = (base, "", "") if Path(base).is_dir() else base.partition("@")
+    for settings in model.peft_config.values():
+        settings.base_model_name_or_path, settings.revision = name, revision or None
+    state = dict(model.named_parameters(remove_duplicate=False))
+    model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+    # Beside the adapter, a config would make transformers look for the whole model there.
+    config = copy.deepcopy(unwrapped(model).config)
+    vars(config).pop("quantization_config", None)  # It would say that the base's files are so.
+    config.save_pretrained(folder / "config")
+
+
+def _loading_code(
+    model: PreTrainedModel, is_adapter: bool
+) -> tuple[str, Callable[[str], str], str | None]:
+    """The module to import, the call that opens a folder with this model, and the hub's task."""
+    transformers, kind = import_extra("transformers", "hf"), type(model)
+    remote = getattr(model.config, "auto_map", None) or {}
+    is_remote = kind.__module__.startswith("transformers_modules.")
+    module = "transformers" if hasattr(transformers, kind.__name__) else kind.__module__
+    opener, task, trust = kind.__name__, None, ", trust_remote_code=True" if is_remote else ""
+    for auto, (mapping, tag) in _AUTO_CLASSES.items():
+        own = getattr(transformers, f"{mapping}_MAPPING").get(type(model.config), ())
+        is_named = is_remote and str(remote.get(auto)).endswith(f".{kind.__name__}")
+        if not task and (is_named or kind in (own if isinstance(own, tuple) else (own,))):
+            module, opener, task = "transformers", auto, tag
+    more = trust
+    if is_adapter:  # All of these would otherwise come from the base's files.
+        more += f", dtype='{str(model.dtype).removeprefix('torch.')}'"
+        more += (
+            f", config=transformers.AutoConfig.from_pretrained(FOLDER, subfolder='config'{trust})"
         )
-    base = FrozenBase.of(model)
-    if adapter and not (has_adapter(model) and base):
-        raise ConfigError("--adapter needs a run that trained one, on a pretrained model.")
-    if kept.is_dir():
-        shutil.copytree(kept, folder, ignore=shutil.ignore_patterns(BASE_FILE, _CONFIG))
-    with quietly():
-        if (kept / _CONFIG).exists() and not inner.can_generate():
-            labelled = type(inner.config).from_pretrained(kept)
-            if labelled.num_labels == inner.config.num_labels:
-                inner.config.update({name: getattr(labelled, name) for name in _LABEL_SETTINGS})
-        if not (has_adapter(model) and base and adapter):
-            (model.merge_and_unload() if has_adapter(model) else inner).save_pretrained(folder)
-            return None
-        is_folder = Path(base.name).is_dir()
-        name, _, revision = (base.name, "", "") if is_folder else base.name.partition("@")
-        for settings in model.peft_config.values():
-            settings.base_model_name_or_path, settings.revision = name, revision or None
-        state = dict(model.named_parameters(remove_duplicate=False))
-        model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty template.
-        # Beside the adapter, a config would make transformers look for the whole model there.
-        inner.config.save_pretrained(folder / "config")
-    return base.name
+        if model.can_generate():
+            more += ", generation_config=transformers.GenerationConfig.from_pretrained(FOLDER)"
+    call = f"{module}.{opener}.from_pretrained(FOLDER{more})"
+    return module, lambda folder: call.replace("FOLDER", repr(folder)), task
+
+
+def _outputs(
+    inputs: Mapping[str, Tensor], generation: GenerationConfig | None, model: PreTrainedModel
+) -> Tensor:
+    """What the model that was opened gives, once its generation settings are seen to be right."""
+    for key, value in generation.to_dict().items() if generation else ():
+        if (
+            not key.startswith(("_", "transformers"))
+            and getattr(model.generation_config, key) != value
+        ):
+            raise ExportError(f"transformers would generate with another {key} than {value}")
+    return outputs_of(model, inputs)
 
 
 def _usage_lines(usage: Mapping[str, object]) -> dict[str, object]:
