@@ -148,6 +148,12 @@ class Counter:
     def every_n_epochs(self, n: int) -> bool:
         return self.epoch_ended and self.epoch % n == 0
 
+    def watched(self) -> "WatchedCounter":
+        """A view of this counter that notes whether it is asked about the budget."""
+        view = object.__new__(WatchedCounter)
+        view.__dict__, view.has_told_budget = self.__dict__, False
+        return view
+
     def state_dict(self) -> CounterState:
         """Holds only the position. The budget comes from the config, so a resume can extend it."""
         return {
@@ -164,3 +170,13 @@ class Counter:
         self._epoch_began_at = state["epoch_began_at"]
         self.steps_per_epoch = state["steps_per_epoch"]
         self.minutes = self.minutes_before_step = state["minutes"]
+
+
+class WatchedCounter(Counter):
+    __slots__ = ("has_told_budget",)
+    has_told_budget: bool
+
+    def __getattribute__(self, name: str) -> object:
+        if name in ("_epoch_budget", "_step_budget", "__dict__"):
+            self.has_told_budget = True
+        return super().__getattribute__(name)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from torch.optim import Optimizer, RMSprop
 
@@ -43,6 +43,9 @@ from runner.store.migrations import unrecorded_edits, upgraded_config
 from runner.store.records import DataRecord, Result
 from runner.tasks.inspection import can_evaluate
 
+if TYPE_CHECKING:
+    from runner.experiment.sharing.branches import Brancher
+
 
 def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
     """Train the job's run. If it is refused or can't be built, raise with the folder unchanged."""
@@ -62,7 +65,11 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         optimizer_settings = settings_of(training.config, training.optimizers)
         saver = _checkpoint_hook(run, optimizer_settings, keeper)
         info = RunInfo(run.record["id"], run.record["name"], run.folder.path, run.config.shown)
-        trainer = training.trainer(_all_hooks(job, training, saver, output), info)
+        brancher = _brancher(job, training, saver)
+        hooks = _all_hooks(job, training, saver, output) | {"_brancher": brancher}
+        trainer = training.trainer(hooks, info)
+        if brancher:
+            brancher.look_before(trainer, is_resumed=state is not None)
         for hook in trainer.hooks.values() if job.is_dry else ():
             if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
                 shorten()
@@ -86,6 +93,8 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
 
         # Train.
         signals.forward_to(trainer.stopping.on_signal)
+        if brancher:
+            state = brancher.start(trainer, state, output)
         result = _fit(trainer, training, state, str(run.folder.path))
         if keeper:
             with suppress(StoreError):  # A broken folder is reported when the result is written.
@@ -146,6 +155,14 @@ def _checkpoint_hook(
         after_saving=note_progress,
         best=section.best if section else 1,
     )
+
+
+def _brancher(job: Job, training: Training, saver: Checkpoint) -> "Brancher | None":
+    if job.sharing is None:
+        return None
+    from runner.experiment.sharing.branches import Brancher
+
+    return Brancher(job.sharing, job.run, training, saver)
 
 
 def _all_hooks(

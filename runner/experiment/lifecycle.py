@@ -38,6 +38,7 @@ from runner.store.run_folder import RunFolder, default_path, new_id
 
 if TYPE_CHECKING:
     from runner.engine.hook import Hook
+    from runner.experiment.sharing.request import Sharing
 
 
 def compose_command(
@@ -56,12 +57,13 @@ def train(
     data: object = None,
     origin: Origin | None = None,
     place: tuple[str, RunFolder] | None = None,
+    sharing: Sharing | None = None,
 ) -> Result:
     """Start a run, or continue the one in `run.dir` if its config is the same.
 
     A mistake before the first step raises, and leaves no run behind. Anything later is in the
-    result, whose `exception` the caller reports. `hooks`, `data` and `origin` are those of a `Job`.
-    `place` is the id and the folder, if the caller has chosen them.
+    result, whose `exception` the caller reports. `place` is the id and the folder, if the caller
+    has chosen them. The other arguments are those of a `Job`.
     """
     identifier, folder = place or _new_place(config)
 
@@ -78,7 +80,7 @@ def train(
     with ExitStack() as stack:
         if requeued and not _has_failed(requeued):
             stack.enter_context(_using_own_code(requeued, output))
-        return _run(plan, None if origin else config.as_written, output, hooks, data)
+        return _run(plan, None if origin else config.as_written, output, hooks, data, sharing)
 
 
 def dry_run(config: Config, output: Output) -> Result:
@@ -113,6 +115,8 @@ def resume(
     hooks: Mapping[str, Hook] | None = None,
     stored_code: bool = False,
     new_code: bool = False,
+    data: object = None,
+    sharing: Sharing | None = None,
 ) -> Result:
     refuse_both_codes(stored_code, new_code)
 
@@ -130,7 +134,7 @@ def resume(
     with ExitStack() as stack:
         if stored_code or (is_requeued() and not new_code and not _has_failed(SavedRun.open(name))):
             stack.enter_context(_using_own_code(SavedRun.open(name), output))
-        return _run(plan, [str(name), *overrides], output, hooks)
+        return _run(plan, [str(name), *overrides], output, hooks, data, sharing)
 
 
 def is_requeued() -> bool:
@@ -279,6 +283,7 @@ def _run(
     output: Output,
     hooks: Mapping[str, Hook] | None = None,
     data: object = None,
+    sharing: Sharing | None = None,
 ) -> Result:
     """Plan a job, execute it and write its result. All processes must have equal `asked`."""
     with ExitStack() as held, output.showing_warnings():
@@ -288,7 +293,7 @@ def _run(
         if isinstance(job, Result):
             return job
         held.enter_context(names_as_in(job.run.config.edition))
-        job = replace(job, hooks=hooks or {}, data=data)
+        job = replace(job, hooks=hooks or {}, data=data, sharing=sharing)
         if not job.is_dry:
             remember(job.run.folder.path)
         output.hide_environment(job.run.config.environment)

@@ -31,6 +31,7 @@ from runner.store.run_folder import RunFolder
 if TYPE_CHECKING:
     from runner.engine.hook import Hook
     from runner.experiment.assembly.data import SplitRows
+    from runner.experiment.sharing.request import Sharing
 
 
 @dataclass
@@ -221,6 +222,8 @@ class Job:
     data: object = None
     """What the `data` section builds, if a sweep has built it once for all its trials."""
     origin: Origin | None = None
+    sharing: Sharing | None = None
+    """How a sweep's trial finds the steps that others have trained already."""
 
 
 def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:

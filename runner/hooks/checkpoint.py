@@ -199,6 +199,13 @@ class Checkpoint(Hook):
         self._ranking.checkpointed()
         self._remove_unranked()
 
+    def snapshot(self, trainer: Trainer) -> Snapshot | None:
+        """The state, for the main process, once the run's own files are written. All call this."""
+        self._check_data()
+        self._writer.wait()
+        captured = {**state.capture(trainer), **self.extra}
+        return Snapshot.of(captured, self._copy) if self._is_main else None
+
     def on_train_end(self, trainer: Trainer) -> None:
         step = trainer.counter.step
         try:

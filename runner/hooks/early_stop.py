@@ -2,6 +2,7 @@
 
 from runner.common.types import StateDict
 from runner.engine.hook import Hook, Stage
+from runner.engine.monitor import Monitor
 from runner.engine.trainer import Trainer
 from runner.errors import warn
 
@@ -36,13 +37,16 @@ class EarlyStop(Hook):
             self.after_recorded_monitor(trainer)
 
     def after_recorded_monitor(self, trainer: Trainer) -> None:
-        monitor, bars = trainer.monitor, (self.best, self.baseline)
-        if all(monitor.beats(monitor.value, bar, self.min_delta) for bar in bars):
-            self.best, self.waited = monitor.value, 0
-            return
-        self.waited += 1
-        if self.patience is not None and self.waited >= self.patience:
+        if self.runs_out(trainer.monitor, trainer.monitor.value):
             trainer.stop()
+
+    def runs_out(self, monitor: Monitor, value: float) -> bool:
+        """Count a value of the monitored metric. Returns whether the patience is used up."""
+        if all(monitor.beats(value, bar, self.min_delta) for bar in (self.best, self.baseline)):
+            self.best, self.waited = value, 0
+            return False
+        self.waited += 1
+        return self.patience is not None and self.waited >= self.patience
 
     def state_dict(self) -> StateDict:
         return {"best": self.best, "waited": self.waited}

@@ -57,7 +57,7 @@ class Cosine(LRScheduler):
         if warmup < 0 or min_lr < 0:
             raise ArgumentError("and min_lr can't be negative.", "warmup")
         self.total_steps = _check_budget(total_steps)
-        self.warmup_steps = round(warmup * self.total_steps if warmup < 1 else warmup)
+        self.warmup_steps = _in_steps(warmup, self.total_steps)
         self.min_lr = min_lr
         super().__init__(optimizer)
 
@@ -68,6 +68,41 @@ class Cosine(LRScheduler):
         progress = (done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
         height = (1 + math.cos(math.pi * min(1.0, progress))) / 2
         return [self.min_lr + (peak - self.min_lr) * height for peak in self.base_lrs]
+
+
+class WarmupStableDecay(LRScheduler):
+    """A linear rise to each group's learning rate, that rate, then a straight line to `min_lr`.
+
+    `decay` is the length of that line, and the rest is as for `Cosine`. Where the rise and the
+    decay overlap, the lower of the two counts.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: int | None,
+        warmup: float = 50,
+        decay: float = 0.2,
+        min_lr: float = 0.0,
+    ) -> None:
+        for name, value in (("warmup", warmup), ("decay", decay), ("min_lr", min_lr)):
+            if value < 0:
+                raise ArgumentError("can't be negative.", name)
+        self.total_steps = _check_budget(total_steps)
+        self.warmup_steps = _in_steps(warmup, self.total_steps)
+        self.decay_steps = _in_steps(decay, self.total_steps)
+        self.min_lr = min_lr
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float | Tensor]:
+        done, rates = self.last_epoch, list(self.base_lrs)
+        if done < self.warmup_steps:
+            rates = [peak * (done + 1) / self.warmup_steps for peak in rates]
+        if (left := max(0, self.total_steps - done)) < self.decay_steps:
+            height = left / self.decay_steps
+            falling = (self.min_lr + (peak - self.min_lr) * height for peak in self.base_lrs)
+            rates = [min(pair) for pair in zip(rates, falling, strict=True)]
+        return rates
 
 
 class OneCycle(OneCycleLR):
@@ -213,6 +248,11 @@ def _argument_names(scheduler: object) -> list[str]:
     functions = scheduler.lr_lambdas if isinstance(scheduler, _BY_FUNCTION) else ()
     counts = [next(iter(signature(each).parameters), "") for each in functions]
     return [count for count in counts if not re.search("step|iter|batch|update|^(it|_)$", count)]
+
+
+def _in_steps(length: float, total_steps: int) -> int:
+    """A length that is given in steps, or as a fraction of the whole if below 1."""
+    return round(length * total_steps if length < 1 else length)
 
 
 def _check_budget(total_steps: int | None) -> int:

@@ -166,6 +166,13 @@ class Rerun(TypedDict):
     """The reasons why the rerun may not be bit-identical."""
 
 
+class Shared(TypedDict):
+    """The first steps of a sweep's trial, which another trial has trained for it."""
+
+    trial: int
+    steps: int
+
+
 class Git(TypedDict):
     commit: str
     dirty: bool
@@ -210,6 +217,7 @@ class RunRecord(Runtime):
     """The digest of the rows in splits.npz."""
     initial_weights: NotRequired[InitialWeights]
     rerun: NotRequired[Rerun]
+    shared: NotRequired[Shared]
 
 
 def first_misfit(content: object, record: type) -> str | None:

@@ -27,7 +27,7 @@ _CHECKPOINT = re.compile(r"step-\d+\.(safetensors|shards)|\.step-.*")
 _ONLY_IN_TRAINING = re.compile(r"code(-\d+)?/.*\.py|(csv|pretrained)/.*")
 _OWN_FOLDER = re.compile(
     r"weights|init_from|csv|tensorboard|\.replaced|(weights|checkpoints)/[^/]*(\.shards|\.partial)"
-    r"|(artefacts|checkpoints|code(-\d+)?|pretrained|wandb|\.conf|\.code|\.slurm)(/.*)?"
+    r"|(artefacts|checkpoints|code(-\d+)?|pretrained|wandb|\.conf|\.code|\.slurm|\.shared)(/.*)?"
 )
 _OWN_FILE = re.compile(
     r"(run|sweep|result|graph|explanation|labels|trace)\.json|config\.yaml"
@@ -37,7 +37,7 @@ _OWN_FILE = re.compile(
     r"|weights/(initial|last|best(-\d+)?)\.(safetensors|shards/.*)"
     rf"|checkpoints/({_CHECKPOINT.pattern})(/.*)?"
     r"|artefacts/.*/\d{8,}(-\d+)?\.(png|txt)|code(-\d+)?/.*\.pyc?|csv/.*\.csv"
-    r"|tensorboard/(events\..*|sent\.json)|(pretrained|wandb|\.conf|\.code|\.slurm)/.*"
+    r"|tensorboard/(events\..*|sent\.json)|(pretrained|wandb|\.conf|\.code|\.slurm|\.shared)/.*"
 )
 
 
@@ -217,7 +217,8 @@ def _checkpoints(folder: Path) -> list[Path]:
     if linked := next((place for place in places if place.is_symlink()), None):
         raise UserError(f"{linked} is a link to {linked.resolve()}. Remove those files yourself.")
     found = (path for place in places for path in place.glob("*"))
-    return sorted(path for path in found if _CHECKPOINT.fullmatch(path.name))
+    shared = folder.glob(".shared") if is_sweep(folder) else ()
+    return sorted([*shared, *(path for path in found if _CHECKPOINT.fullmatch(path.name))])
 
 
 def _stamp(folder: Path) -> list[tuple[int, int]]:

@@ -31,6 +31,7 @@ class SweepFolder(OwnedFolder):
         self.journal = self.path / "optuna.journal"
         self.conf = self.path / ".conf"
         self.code = self.path / ".code"
+        self.shared = self.path / ".shared"
         self.jobs = self.path / ".slurm"
 
     @property
@@ -139,7 +140,9 @@ class SweepFolder(OwnedFolder):
 
     def __exit__(self, *_: object) -> None:
         if not self.is_sweep:  # A mistake stopped the sweep before its first trial.
-            self._remove_new(self.conf, self.code, self.journal, self.jobs, self.lock.path)
+            self._remove_new(
+                self.conf, self.code, self.journal, self.jobs, self.shared, self.lock.path
+            )
         super().__exit__()
 
 

@@ -23,6 +23,7 @@ from runner.engine.hook import Hook
 from runner.experiment import lifecycle
 from runner.experiment.provenance import trust
 from runner.experiment.provenance.code import Snapshot
+from runner.experiment.sharing.request import Sharing
 from runner.store.migrations import names_as_in
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
@@ -58,6 +59,7 @@ class TrialSpec:
     debug: bool = False
     minutes: float | None = None  # From `sweep.trial_minutes`.
     pause: PausePoint | None = None
+    sharing: Sharing | None = None
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
     @property
@@ -155,5 +157,7 @@ def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     if folder.is_run:
         # The sweep has checked the folder and chosen the code. This machine may have another cache.
         with trust.granted():
-            return lifecycle.resume(spec.folder, [], output, hooks=hooks, new_code=True)
-    return lifecycle.train(spec.config, output, hooks, data)
+            return lifecycle.resume(
+                spec.folder, [], output, hooks=hooks, new_code=True, data=data, sharing=spec.sharing
+            )
+    return lifecycle.train(spec.config, output, hooks, data, sharing=spec.sharing)
