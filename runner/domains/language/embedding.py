@@ -1,6 +1,10 @@
 """`task=embedding`: a vector for each text, trained to bring a query near its own document."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +20,10 @@ from runner.tasks.base import BatchResult, NamedTensors, SplitEvents, Task, Vali
 from runner.tasks.batches import call, main_output
 from runner.tasks.decoders import Columns, Decoder, Names
 from runner.tasks.losses import Loss
+
+if TYPE_CHECKING:
+    from runner.inference.load import Trained
+    from runner.integrations.hf.export_checks import Opening
 
 _SCALE = 20.0
 _KEYS = ("input_ids", "attention_mask", "target", "labels")
@@ -160,6 +168,32 @@ class EmbeddingDecoder(Decoder):
 
     def constants(self, predictions: bool) -> dict[str, Json]:
         return {"similarity": self.task.similarity}
+
+    def complete_export(self, trained: Trained, folder: Path) -> Opening:
+        """Make a folder of `--format hf` one that sentence-transformers opens."""
+        from runner.integrations.hf.export_checks import TEXTS, Opening
+
+        reader, pooling = trained.preprocessing, Pooling.of(trained.model)
+        if not (pooling and reader and reader.kind == "pairs"):
+            raise ConfigError(
+                "--format hf needs model=hf and data=table, which tell how a text is tokenised and "
+                "pooled. Use --format pt2 or onnx."
+            )
+        pooling.similarity = self.task.similarity or pooling.similarity
+        pooling.save(folder, with_weights=True)
+        roles, wanted = ("query", "document"), []
+        for role in roles:
+            for batch in reader.with_options(embed=role).inputs_from_rows(TEXTS, len(TEXTS)):
+                with torch.no_grad():
+                    wanted.append(self.run_model(trained.model, batch.values))
+
+        def outputs(opened: Batch) -> Tensor:
+            found = [opened.encode(TEXTS, prompt_name=role) for role in roles]
+            return torch.from_numpy(np.concatenate(found))
+
+        module = "sentence_transformers"
+        code = f"{module}.SentenceTransformer({{!r}})".format
+        return Opening(module, code, torch.cat(wanted), outputs)
 
 
 def _marked(inputs: Mapping[str, Tensor]) -> Tensor:

@@ -13,29 +13,13 @@ from runner.errors import ConfigError, DataError, UserError
 
 pytestmark = [pytest.mark.needs("language"), pytest.mark.slow]
 
-WORDS = [
-    "the",
-    "a",
-    "card",
-    "bank",
-    "lost",
-    "my",
-    "transfer",
-    "why",
-    "is",
-    "pending",
-    "fee",
-    "charged",
-    "twice",
-    "help",
-    "please",
-]
+WORDS = ["the", "a", "card", "bank", "lost", "my", "why", "is", "pending", "fee", "twice", "help"]
 STEADY = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 DATA = ["task=embedding", "data=table", "data.path=rows.jsonl", "data.query=q", "data.document=d"]
 SGD = ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0", "optimizer.weight_decay=0"]
 IN_ORDER = ["loader.shuffle=false", "trainer.epochs=1", "split.val=0"]
 UNTRAINED = ["optimizer.lr=0", "trainer.steps=1"]
-TEXTS = ["Lost my CARD", "why", "the bank is pending " * 20, "why"]
+TEXTS = ["Lost my CARD", "why", "the bank is pending " * 20 + "a", "why"]
 
 
 def write(rows, name="rows.jsonl"):
@@ -118,7 +102,7 @@ def test_processes_train_and_score_as_one(project, tiny, strategy):
     model, rows = tiny("bert", **STEADY), write(make_rows(19))
     held_out = write(make_rows(7, seed=1), "val.jsonl")
     words = [*model, *DATA, "data.negative=n", "data.val_path=val.jsonl", *SGD, *IN_ORDER[:2]]
-    words += ["loader.batch_size=6", "trainer.accumulate=2", "trainer.processes=2"]
+    words += ["loader.batch_size=6", "trainer.accumulate=2", "trainer.devices=2"]
     project.run("train", *words, f"trainer.strategy={strategy}", "run.dir=run")
     weights, loss = library_steps("bert", rows, 12)
     assert_trained_like(project, "run", (weights, loss))
@@ -317,9 +301,10 @@ def test_lora_resumes_exactly_and_exports(project, tiny, train, interrupt):
     runner.resume("cut", quiet=True)
     assert project.weights("cut") == project.weights("run")
     assert project.rows("cut")[-1] == project.rows("run")[-1]
-    runner.export("run", "out", format="hf", quiet=True)
     wanted = vectors(TEXTS, "data.embed=query")
-    np.testing.assert_allclose(library("out").encode_query(TEXTS), wanted, atol=1e-5)
+    for form in ("hf", "adapter"):
+        runner.export("run", form, format=form, quiet=True)
+        np.testing.assert_allclose(library(form).encode_query(TEXTS), wanted, atol=1e-5)
 
 
 BAG = """
@@ -357,7 +342,7 @@ def test_held_out_queries_are_new(tiny, train):
     from runner.domains.tables.reader import load_table
 
     model, rows = tiny("bert"), make_rows(60)
-    write([row | {"q": rows[n // 3]["q"]} for n, row in enumerate(rows)])
+    rows = write([row | {"q": rows[n // 3]["q"]} for n, row in enumerate(rows)])
     splits = load_table("rows.jsonl", task="embedding", query="q", document="d", pretrained="bert")
     trained, held_out = ({row["labels"][0].item() for row in splits[s]} for s in ("train", "val"))
     assert (len(trained), len(held_out), len(trained | held_out)) == (16, 4, 20)
