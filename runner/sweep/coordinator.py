@@ -6,6 +6,7 @@ import shutil
 import time
 from collections import Counter, deque
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
 from runner.sweep.basis import Guard
+from runner.sweep.families import Families
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
 from runner.sweep.space import MAX_TRIALS
 from runner.sweep.state import changed_settings, has_ended
@@ -47,6 +49,7 @@ class Coordinator:
         self.guard, self.state, self.options = guard, guard.state, needs.options
         self.launcher, self.search, self.progress, self.debug = launcher, search, progress, debug
         self._secrets = Secrets(needs.environment)
+        self.families = Families(self.state, guard.basis.number)
         self.signal = 0
         self._stopping = False
         self._data_has_changed = False
@@ -68,6 +71,7 @@ class Coordinator:
         try:
             while self._start_more():
                 self._tick()
+                self.families.update()
                 time.sleep(self.launcher.poll_seconds)
                 if overdue := signals.overdue:
                     self.launcher.kill()
@@ -99,6 +103,7 @@ class Coordinator:
             first = self.state.trials[setting["trials"][0]]
             # The pruner judges a setting by its first repeat, so the others wait for that.
             must_wait = self.options.pruner and trial is not first and not has_ended(first)
+            must_wait = must_wait or self.families.holds(trial)
             has_begun = setting["status"] != Status.PENDING
             if not has_ended(trial) and not must_wait and (in_time or has_begun):
                 self._waiting.remove(trial)
@@ -137,6 +142,7 @@ class Coordinator:
             return
         code, minutes = self.guard.basis.kept_code, self.options.trial_minutes
         spec = TrialSpec(number, Path(trial["dir"]), config, code, pruning, self.debug, minutes)
+        spec = spec if pruning else replace(spec, sharing=self.families.begin(trial))
         spec.reply.clear()
         self.launcher.start(spec)
         trial["status"] = Status.INTERRUPTED  # The right status if this process is killed.
@@ -161,6 +167,7 @@ class Coordinator:
         self.guard.record_fingerprints(self.state.trials[number] for number in self._running)
         spec, began = self._running.pop(trial["number"])
         trial["seconds"] = round(trial["seconds"] + time.monotonic() - began, 2)
+        self.families.end(trial)
         report = spec.read_report()
         spec.reply.clear()
         if report:
