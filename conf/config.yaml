@@ -19,6 +19,7 @@ run:
   tags: []
   note: null
 init_from: null # A run or a weights file to start from.
+init_prefix: null # Take only this part of those weights, such as backbone.
 init_strict: true
 freeze: [] # Patterns of parameter names.
 optimizers: null # name: {match: ..., _target_: ...}, in place of `optimizer`.

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from runner.cli.baseline import Judgement, against_baseline, baseline_folders, judge
 from runner.cli.command import Reporter
 from runner.common.words import first_few
 from runner.display import documents
@@ -12,28 +13,49 @@ from runner.display.output import Output
 from runner.display.standings import caveats, conclusion, metric_board, overview_board
 from runner.errors import UserError
 from runner.results.compare import Comparison, provenance_of
-from runner.results.entries import RunOrSweep, SweepEntry
+from runner.results.entries import RunOrSweep, SweepEntry, read_entries
 from runner.results.groups import Selection, marked_label
 from runner.results.standings import Standings
 
 
 def compare_named(
-    report: Reporter, named: list[RunOrSweep], keys: list[str], patterns: list[str], form: str
-) -> Selection:
-    """Print a comparison of the named runs. `form` is a flag such as `--csv`, or empty."""
-    selection = Selection(named, repeats=bool(keys), keys=keys)
+    report: Reporter,
+    named: list[RunOrSweep],
+    keys: list[str],
+    patterns: list[str],
+    form: str,
+    baseline: str | None = None,
+) -> tuple[list[RunOrSweep], Judgement | None]:
+    """Print a comparison of the named runs. `form` is a flag such as `--csv`, or empty.
+
+    Returns all that was read, and with a `baseline`, whether any group is worse than that.
+    """
+    folders = [] if baseline is None else baseline_folders(baseline, named, keys)
+    known = {entry.path.resolve() for entry in named}
+    added = (f for f in folders if known.isdisjoint([f.resolve(), f.resolve().parent]))
+    named = [*read_entries(added), *named]
+    is_grouped = bool(keys) or baseline is not None
+    selection, judgement = Selection(named, repeats=is_grouped, keys=keys), None
     if not selection.runs:
         raise UserError(f"{named[0].path} has no trial to compare yet.")
     runs = selection.runs
     comparison = Comparison(runs, labels=[marked_label(run, run.label) for run in runs])
-    used = [run for run in runs if not (keys and run.left_out)]
+    used = [run for run in runs if not (is_grouped and run.left_out)]
     provenance = provenance_of(used, [run.label for run in used])
     warnings = provenance.warnings + selection.caveats
     document = documents.comparison_document(comparison) if form == "--json" else {}
     notes = Output(sys.stderr) if form else report.output  # Keep a piped table clean.
     for choice in selection.choices:
         notes.note(choice)
-    if keys:
+    if baseline is not None:
+        standings = against_baseline(runs, named, keys, baseline, folders)
+        warnings += caveats(standings, standings.metrics(patterns))
+        judged = standings.metrics(patterns)[: None if patterns else 1]
+        judgement = judge(standings, judged, named)
+        document |= _print_standings(report, standings, patterns, form) if judged else {}
+        document["baseline"] = {"metrics": judged, **judgement._asdict()}
+        _print_judgement(notes, judgement, judged)
+    elif keys:
         standings = Standings.of_runs(runs, keys)
         warnings += caveats(standings, standings.metrics(patterns))
         document |= _print_standings(report, standings, patterns, form)
@@ -48,11 +70,11 @@ def compare_named(
             show_comparison(report.output, comparison, provenance, patterns)
     allowing = [f"{run.label} ({', '.join(run.allowed)})" for run in used if run.allowed]
     # The terminal's table of single runs and the JSON document list allowed checks themselves.
-    if allowing and (keys or form) and form != "--json":
+    if allowing and (is_grouped or form) and form != "--json":
         notes.note(f"Allowed checks: {first_few(allowing, 10)}.")
     report.output.warn_each(warnings)
     report.document(document | {"choices": selection.choices, "warnings": warnings})
-    return selection
+    return [*named, *runs], judgement
 
 
 def show_settings(
@@ -90,6 +112,12 @@ def _print_standings(
             for line in conclusion(standings, standing):
                 report.output.line(line)
     return {}
+
+
+def _print_judgement(output: Output, judgement: Judgement, metrics: Sequence[str]) -> None:
+    lines = [*judgement.worse, *(f"Can't judge. {doubt}" for doubt in judgement.doubts)]
+    for line in lines or [f"Nothing is clearly worse than the baseline on {first_few(metrics)}."]:
+        output.note(line)
 
 
 def _print_markup(report: Reporter, board: Board, remarks: Sequence[str], form: str) -> None:

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from runner.cli.command import Debug, Json, Reporter, reporting
 from runner.errors import UserError
@@ -98,7 +98,7 @@ def show(
         from runner.cli.comparing import compare_named, show_settings
         from runner.common.status import Status
         from runner.display import documents, run_view
-        from runner.results.curves import read_curves, watch
+        from runner.results.curves import read_curves, saved_points, update_running_trials, watch
         from runner.results.entries import RunEntry, SweepEntry, read_entries
         from runner.results.find import locate
         from runner.results.metrics import matching
@@ -108,12 +108,15 @@ def show(
         if follow and entry.status is Status.RUNNING:
             run_view.follow(report.output, watch(entry), metric or [])
             [entry] = read_entries([entry.path])
+        if isinstance(entry, SweepEntry):
+            update_running_trials(entry)
         if isinstance(entry, RunEntry) and (markdown or latex):
             compare_named(report, [entry], [], metric or [], form)
         elif isinstance(entry, RunEntry):
             curves = read_curves(entry, 1000 if as_json else None, update_run=True)
             if as_json:
                 every = [name for name in curves if name != "epoch"]
+                curves |= saved_points(entry)
                 names = matching(list(curves), metric) if metric else every
                 report.document(documents.run_document(entry, {n: curves[n] for n in names}))
             else:
@@ -139,6 +142,13 @@ def compare(
     runs: Runs,
     metric: Metrics = None,
     group_by: GroupBy = None,
+    baseline: Annotated[
+        str | None, Option(metavar="X", help="Test against this run, sweep or group's value.")
+    ] = None,
+    fail_if_worse: Annotated[
+        bool,
+        Option("--fail-if-worse", help="Exit with 1 if one is clearly worse, 3 if it can't tell."),
+    ] = False,
     markdown: Markdown = False,
     latex: Latex = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, with every digit.")] = False,
@@ -151,9 +161,13 @@ def compare(
         from runner.results.find import locate_all
 
         form = _one_form(csv=as_csv, markdown=markdown, latex=latex, json=as_json)
-        named = read_entries(locate_all(runs))
-        selection = compare_named(report, named, split_keys(group_by), metric or [], form)
-        warn_of_damage(report, [*named, *selection.runs])
+        if fail_if_worse and baseline is None:
+            raise UserError("--fail-if-worse needs --baseline: a run, a sweep or a group's value.")
+        named, keys = read_entries(locate_all(runs)), split_keys(group_by)
+        read, judgement = compare_named(report, named, keys, metric or [], form, baseline)
+        warn_of_damage(report, read)
+        if fail_if_worse and judgement:
+            raise Exit(judgement.exit_code)
 
 
 def split_keys(words: list[str] | None) -> list[str]:

@@ -197,6 +197,7 @@ class Settings(Section):
     imports: Texts
     run: RunSettings
     init_from: Text | None
+    init_prefix: Text | None
     init_strict: Flag
     freeze: Texts
     split: SplitSettings

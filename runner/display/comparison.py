@@ -11,7 +11,7 @@ from runner.display.output import Output
 from runner.display.plots import COLOURS, Plots, first_panels, overlaid_panels
 from runner.display.text import literal, number, setting_text
 from runner.results.compare import Comparison, Provenance, Score
-from runner.results.curves import read_curves
+from runner.results.curves import read_curves, saved_points
 from runner.results.entries import COMPLETE
 from runner.results.metrics import matching, mirrors_accuracy, to_plot
 
@@ -24,6 +24,7 @@ def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
     last = {s.name: s for s in comparison.scores if s.name.removeprefix("best ") not in scores}
     scores |= last
     names = [name for name in scores if name not in last and not mirrors_accuracy(name, scores)]
+    names = [name for name in names if name not in comparison.repeated]
     names = matching(list(scores), patterns) if patterns else names or list(last)
     has_status = any(run.status not in COMPLETE for run in comparison.runs)
     rows = []
@@ -55,7 +56,10 @@ def show_comparison(
 ) -> None:
     """Print the tables, and plot the curves of as many runs as there are colours."""
     drawn = zip(comparison.labels, comparison.runs[: len(COLOURS)], strict=False)
-    curves = {label: read_curves(run, buckets=1000) for label, run in drawn}
+    curves = {
+        label: read_curves(run, buckets=1000) | (saved_points(run) if patterns else {})
+        for label, run in drawn
+    }
     panels = overlaid_panels(curves, to_plot(curves, comparison.runs[0].monitored, patterns))
     output.show(_Tables(comparison, labels_by_row(comparison) | provenance.rows))
     if panels:

@@ -18,7 +18,7 @@ from runner.display.standings import caveats, group_label
 from runner.display.text import one_line
 from runner.errors import UserError, warn
 from runner.results.compare import provenance_of
-from runner.results.curves import Curve, Curves, curves_by
+from runner.results.curves import Curve, Curves, curves_by, saved_points
 from runner.results.entries import RunEntry
 from runner.results.groups import Group, repeat_of
 from runner.results.metrics import is_of_optimizer, to_plot
@@ -91,6 +91,14 @@ class FigureContent:
         self.labels = [self._label(group, names) for group in self.groups]
         drawn = [run for group in self.groups for run in _drawn_runs(group)]
         curves = {run: curves_by(run, x) for run in drawn}
+        self.saved = {name for run in drawn for name in run.saved_metrics}
+        """The metrics of `runner eval --save`. Each group has one point, at its own place."""
+        for place, group in enumerate(self.groups if patterns else ()):
+            for run in _drawn_runs(group):
+                points = saved_points(run).items()
+                curves[run] |= {
+                    name: Curve(np.array([place]), each.values) for name, each in points
+                }
         if not any(curves.values()):
             raise UserError(f"There is no curve to draw: no run has recorded a whole {x} yet.")
         metrics = to_plot({run.label: curves[run] for run in drawn}, drawn[0].monitored, patterns)
@@ -199,7 +207,10 @@ def _draw(
     height = down * _PANEL_INCHES[1] + 0.18 * lines + (0.2 if title else 0)
     figure = Figure(inches or (width, height), layout="constrained")
     for place, (metric, bands) in enumerate(panels.items(), 1):
-        _draw_panel(figure.add_subplot(down, across, place), content.x, metric, bands, log)
+        axes = figure.add_subplot(down, across, place)
+        _draw_panel(axes, content.x, metric, bands, log)
+        if metric in content.saved:
+            axes.set(xticks=[], xlabel="", xlim=(-0.5, len(bands) - 0.5))
     # Set the labels afterwards, as `legend` drops a name that starts with an underscore.
     handles = [Line2D([], [], color=_colour(n), linestyle=_dash(n)) for n in drawn]
     legend = figure.legend(

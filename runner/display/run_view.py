@@ -12,7 +12,7 @@ from rich.text import Text
 
 from runner.common.status import Status
 from runner.display.artefacts import render_artefact
-from runner.display.board import STATUS_STYLES
+from runner.display.board import STATUS_STYLES, settings_table
 from runner.display.graph import render_graph
 from runner.display.output import Output
 from runner.display.plots import Plots, first_panels, run_panels
@@ -20,21 +20,30 @@ from runner.display.results import result_table, show_how_to_continue
 from runner.display.sweeps import leaderboards, show_outcome
 from runner.display.text import age, literal, number, one_line
 from runner.errors import UserError
-from runner.results.curves import Curves
+from runner.results.compare import label_of
+from runner.results.curves import Curves, saved_points
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep, SweepEntry
 from runner.results.metrics import in_order, to_plot
+from runner.store.metrics import finite
 
 
 def show_run(
     output: Output, run: RunEntry, curves: Curves, patterns: Sequence[str], depth: int
 ) -> None:
     """Print one run. `patterns` choose the curves, and `depth` limits the layer tree."""
+    curves = curves | saved_points(run) if patterns else curves
     panels = run_panels(curves, to_plot({run.name: curves}, run.monitored, patterns))
     panels = panels if patterns else first_panels(panels)
     _show_heading(output, run)
     if run.overrides:
         output.line(one_line(f"Overrides: {shlex.join(run.overrides)}"))
-    output.show(result_table(run.result, str(run.path)))
+    trained = run.result
+    trained.metrics = {k: v for k, v in run.metrics.items() if k not in run.saved_metrics}
+    output.show(result_table(trained, str(run.path)))
+    for name, saved in run.saved.items():
+        rows = {"data": saved["data"], "weights": saved["weights"]}
+        rows |= {f"{name}/{key}": number(finite(v)) for key, v in saved["metrics"].items()}
+        output.show(settings_table("Saved evaluation", rows))
     if run.error:
         output.line(Text.assemble(("It failed with: ", "bold red"), literal(run.error)))
     if panels:
@@ -57,6 +66,8 @@ def show_sweep(output: Output, sweep: SweepEntry, top: int | None) -> None:
     if record := sweep.current_record():
         with sweep.noting_damage("sweep.json"):
             show_outcome(output, record, top)
+    for line in _running_trials(sweep):
+        output.line(line)
     if sweep.notes:
         output.note(f"To list its trials: runner ls {shlex.quote(str(sweep.path))}")
     _show_next_step(output, sweep)
@@ -126,6 +137,10 @@ def _progress_line(entry: RunOrSweep) -> str:
     return one_line(", ".join(parts))
 
 
+def _running_trials(sweep: SweepEntry) -> list[str]:
+    return [f"Running: {label_of(run)}, {_progress_line(run)}" for run in sweep.running.values()]
+
+
 def _live_view(output: Output, entry: RunOrSweep, curves: Curves, patterns: Sequence[str]) -> Group:
     parts: list[RenderableType] = [_heading(entry), Text(_progress_line(entry))]
     room = output.console.height - 5
@@ -137,5 +152,6 @@ def _live_view(output: Output, entry: RunOrSweep, curves: Curves, patterns: Sequ
             parts.append(Plots(panels, height=max(6, min(18, room // rows - 1))))
     elif record := entry.current_record():
         with entry.noting_damage("sweep.json"):
-            parts += leaderboards(record, max(3, room - 6))[:1]
+            parts += leaderboards(record, max(3, room - 6 - len(entry.running)))[:1]
+        parts += map(Text, _running_trials(entry))
     return Group(*parts, Text("Ctrl-C stops watching; the run goes on.", "dim"))

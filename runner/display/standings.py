@@ -52,23 +52,29 @@ def p_cell(p: float | None) -> Cell:
 
 
 def conclusion(standings: Standings, standing: Standing) -> list[str]:
-    """The leader against its closest rival, in a sentence or two."""
+    """The leader against its closest rival, or each group against the baseline, in words."""
     rivals = {place: each for place, each in enumerate(standing.differences) if each}
     if standing.leader is None or not rivals:
         return []
+    if standings.has_baseline:
+        return [_against_leader(standings, standing, *rival) for rival in rivals.items()]
     means = {place: each.mean for place, each in enumerate(standing.estimates) if each}
     place = (min if standing.mode == "min" else max)(rivals, key=means.__getitem__)
     found = rivals.pop(place)
-    one, other = (group_label(standings.groups[at]) for at in (standing.leader, place))
-    verbs = ("leads", "trails") if standing.mode else ("is above", "is below")
-    claim = f"{verbs[standing.is_ahead(place)]} {other} by {number(abs(found.mean))}"
-    text = f"On {standing.metric}, {one} {claim if found.mean else f'ties with {other}'}. "
-    text += _CONCLUSIONS[found.verdict].format(among=standings.contenders)
-    text += f" ({_evidence(found)})."
+    text = _against_leader(standings, standing, place, found)
     if unclear := sum(each.verdict is not Verdict.CLEAR for each in rivals.values()):
         text += f" Its lead over {counted(unclear, 'other group')} isn't clear"
         text += "." if found.verdict is Verdict.CLEAR else " either."
     return [text]
+
+
+def _against_leader(standings: Standings, standing: Standing, place: int, found: Difference) -> str:
+    one, other = (group_label(standings.groups[at]) for at in (standing.leader or 0, place))
+    verbs = ("leads", "trails") if standing.mode else ("is above", "is below")
+    claim = f"{verbs[standing.is_ahead(place)]} {other} by {number(abs(found.mean))}"
+    text = f"On {standing.metric}, {one} {claim if found.mean else f'ties with {other}'}. "
+    text += _CONCLUSIONS[found.verdict].format(among=standings.contenders)
+    return f"{text} ({_evidence(found)})."
 
 
 def _evidence(found: Difference) -> str:
@@ -98,7 +104,8 @@ def metric_board(standings: Standings, standing: Standing) -> Board:
             row.append(interval_cell(found))
         row.append(Cell(number(tested.mean), tested.mean) if tested else Cell(""))
         row.append(p_cell(tested.p_adjusted) if tested else Cell(""))
-        rows.append([*row, Cell(verdict_text(standing, place))])
+        is_baseline = standings.has_baseline and place == 0
+        rows.append([*row, Cell("baseline" if is_baseline else verdict_text(standing, place))])
     mean, p = Column("mean ± sd", better=standing.mode), "adjusted p" if is_adjusted else "p"
     title = f"{standing.metric}, {'last value' if standing.is_last else 'best weights'}"
     heads: list[str | Column] = [*standings.keys, "n", mean, INTERVAL, "difference", p, "verdict"]
@@ -126,6 +133,7 @@ def overview_board(
         caption += f" Last values: {', '.join(last)}."
     if len(rows) > 1:
         chosen = f"the best setting on {standings.sweep['metric']}" if standings.sweep else ""
+        chosen = "the baseline" if standings.has_baseline else chosen
         caption += f" {leader}: {chosen or 'the best mean'}. †: not clearly different from it."
     scores = [Column(standing.metric, better=standing.mode) for standing in metrics]
     return Board([*standings.keys, "n", *scores], rows, caption=caption)
@@ -172,7 +180,7 @@ def _grouping_caveats(standings: Standings) -> list[str]:
 
 
 def _is_best(standings: Standings, standing: Standing, place: int) -> bool:
-    is_ranked = standing.mode is not None or standings.sweep is not None
+    is_ranked = standing.mode is not None or standings.sweep is not None or standings.has_baseline
     return place == standing.leader and is_ranked and any(standing.differences)
 
 

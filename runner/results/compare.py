@@ -8,7 +8,7 @@ from typing import NamedTuple
 from runner.common.trees import is_within
 from runner.common.words import first_few
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep
-from runner.results.metrics import by_split, is_rate
+from runner.results.metrics import by_split, is_rate, repeated_names
 from runner.results.settings import Settings
 from runner.store.places import is_sweep
 from runner.store.records import CodeVersion, Direction, Metrics
@@ -44,6 +44,7 @@ class Comparison:
         """The best value of each monitored metric, and then the last value of every metric."""
         self.at_best = self._each([run.metrics_at_best() for run in runs])
         """The metrics of the best weights."""
+        self.repeated = repeated_names(last, monitored)
 
     def _each(self, rows: Sequence[Metrics]) -> list[Score]:
         return [self._score(name, rows) for name in by_split(n for row in rows for n in row)]
@@ -61,9 +62,12 @@ class Comparison:
         """The scores of the best weights, and then the last values that differ from them."""
         known = {score.name: score.values for score in self.at_best}
         monitored = {run.monitored for run in self.runs}
-        last = [s for s in self.scores if not s.name.startswith("best ")]
+        at_best = [score for score in self.at_best if score.name not in self.repeated]
+        last = [
+            s for s in self.scores if not (s.name.startswith("best ") or s.name in self.repeated)
+        ]
         return [
-            *sorted(self.at_best, key=lambda score: score.name not in monitored),
+            *sorted(at_best, key=lambda score: score.name not in monitored),
             *(s._replace(name=f"last {s.name}") for s in last if s.values != known.get(s.name)),
         ]
 
@@ -148,6 +152,11 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
             "The runs were trained on different data, or on data that was prepared differently: "
             f"{_runs_by_value(data, labels)}."
         )
+    for name in dict.fromkeys(name for run in runs for name in run.saved):
+        sets = [run.saved[name] for run in runs if name in run.saved]
+        if len({repr([each["data_id"], each["weights"]]) for each in sets}) > 1:
+            used = first_few({f"{each['data']} ({each['weights']})": 0 for each in sets})
+            warnings.append(f"The runs' {name}/ values are of different data or weights: {used}.")
     for library in _LIBRARIES:
         used = [_stored(run, "versions", library) for run in runs]
         if len(set(used) - {""}) > 1:

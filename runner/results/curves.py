@@ -4,12 +4,14 @@ import io
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from runner.common.status import Status
-from runner.results.entries import RunEntry, RunOrSweep, read_entries
+from runner.results.entries import RunEntry, RunOrSweep, SweepEntry, read_entries
+from runner.results.settings import SettingsReader
 from runner.store.metrics import MetricsReader, finite
 
 _POLL_SECONDS = 0.5
@@ -76,6 +78,26 @@ def read_curves(run: RunEntry, buckets: int | None = None, update_run: bool = Fa
     return {name: curve.thinned(buckets) for name, curve in curves.items()} if buckets else curves
 
 
+def saved_points(run: RunEntry) -> Curves:
+    """Each value of `runner eval --save` as a curve of one point, at the step of its weights."""
+    points = {}
+    for name, value in run.saved_metrics.items():
+        step = finite(run.saved[name.partition("/")[0]]["step"]) or 0
+        if value is not None:
+            points[name] = Curve(np.array([step], float), np.array([value], float))
+    return points
+
+
+def update_running_trials(sweep: SweepEntry) -> None:
+    """Give each running trial its step and its best value so far, which sweep.json lags behind."""
+    record = sweep.current_record()
+    trials = record["trials"] if record else []
+    for trial in (trial for trial in trials if trial.get("status") == Status.RUNNING):
+        run = RunEntry(Path(trial["dir"]), SettingsReader())
+        read_curves(run, update_run=True)
+        sweep.running[run.path.name] = run
+
+
 def curves_by(run: RunEntry, x: str) -> Curves:
     """A run's curves over `x`, which is step or epoch."""
     curves = read_curves(run)
@@ -96,6 +118,8 @@ def watch(entry: RunOrSweep) -> Iterator[tuple[RunOrSweep, Curves]]:
     while entry.status is Status.RUNNING:
         if isinstance(entry, RunEntry):
             _update_live_run(entry, reader.update())
+        else:
+            update_running_trials(entry)
         yield entry, reader.curves
         time.sleep(_POLL_SECONDS)
         [entry] = read_entries([entry.path])

@@ -28,6 +28,7 @@ from runner.store.metrics import finite, row_at
 from runner.store.migrations import budget_was_changed
 from runner.store.places import folders_under, is_sweep
 from runner.store.records import Best, CodeVersion, KeptWeights, Metrics, Result, RunRecord
+from runner.store.scores import SavedScores, read_scores, weights_id
 
 if TYPE_CHECKING:
     from runner.common.artefacts import Artefact, Frame, Graph
@@ -162,6 +163,9 @@ class RunEntry(Entry):
         self.status = self._current_status(result.get("status"), is_locked)
         self.steps, self.epochs = _count(result.get("steps")), _count(result.get("epochs"))
         self.metrics: Metrics = {k: finite(v) for k, v in _dict(result.get("metrics")).items()}
+        self.saved = self._current_scores()
+        """What `runner eval --save` has stored for the present weights, by name."""
+        self.metrics |= {k: v for k, v in self.saved_metrics.items() if k not in self.metrics}
         self.best = _best(result)
         self.best_metrics = {k: finite(v) for k, v in _dict(result.get("best_metrics")).items()}
         self.best_weights: list[KeptWeights] = [
@@ -191,6 +195,43 @@ class RunEntry(Entry):
         self.recorded: Metrics = {}
         """The value that the run's sweep recorded, which counts even if the run is left out."""
 
+    def _current_scores(self) -> dict[str, SavedScores]:
+        try:
+            saved = read_scores(self.path)
+        except RunnerError as error:
+            self.notes.append(" ".join(str(error).splitlines()))
+            return {}
+        for name, scores in list(saved.items()):
+            if scores["weights_id"] != weights_id(self.path, scores["weights"]):
+                del saved[name]
+                self.notes.append(
+                    f"{self.path} no longer has the weights that {name}/ scored, so that is left "
+                    "out. Repeat its `runner eval --save`."
+                )
+        return saved
+
+    @property
+    def saved_metrics(self) -> Metrics:
+        sets = ((name, scores["metrics"]) for name, scores in self.saved.items())
+        return {f"{name}/{key}": finite(v) for name, values in sets for key, v in values.items()}
+
+    @property
+    def scored_once(self) -> tuple[str, ...]:
+        """How the names of the metrics start that were measured just once, on the best weights."""
+        is_best = {"best": True, "last": not self.best or self.best["step"] == self.steps}
+        return "test/", *(f"{name}/" for name, s in self.saved.items() if is_best[s["weights"]])
+
+    def scored_data(self, metric: str) -> str:
+        """A text that differs between runs which measured the metric on different data."""
+        saved = self.saved.get(metric.partition("/")[0])
+        split = saved["data_id"] if saved else metric.partition("/")[0]
+        if saved and split not in ("val", "test"):
+            return str(split)
+        data = _dict(self._record.get("data"))
+        rows = [count for name, count in _dict(data.get("rows")).items() if name.startswith(split)]
+        plan = sorted(item for item in self.settings.items() if item[0].startswith("split."))
+        return repr([split, data.get("fingerprint"), self._record.get("split_digest"), rows, plan])
+
     def as_trial(self, trial: TrialRecord | None, metric: str | None) -> RunEntry:
         """A copy that knows what its sweep recorded, if anything. Use it inside `noting_damage`."""
         if trial is None:
@@ -198,6 +239,8 @@ class RunEntry(Entry):
         settings = self.group_settings | ({} if self.settings else trial["params"])
         run, status = copy.copy(self), trial["status"]
         run.trial, run.group_settings = trial, settings
+        if source := trial.get("init_from"):  # Repeats start from different trials of one sweep.
+            run.group_settings["init_from"] = source
         if status in (*COMPLETE, Status.PRUNED) and self.status is not Status.DAMAGED:
             has_moved_on = self.steps != trial["steps"] or not self.status.is_done
             run.trained_further = has_moved_on or budget_was_changed(self.record)
@@ -222,7 +265,8 @@ class RunEntry(Entry):
 
     def metrics_at_best(self) -> Metrics:
         """The metrics of the best weights, or else the last. A metric not measured then is None."""
-        values = {name: v for name, v in self.metrics.items() if name.startswith(("val/", "test/"))}
+        held_out = ("val/", *self.scored_once)
+        values = {name: v for name, v in self.metrics.items() if name.startswith(held_out)}
         if self.best is None:
             return values
         if self.best["step"] != self.steps:
@@ -257,6 +301,7 @@ class RunEntry(Entry):
         result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
         optional = {"best_metrics": self.best_metrics, "best_weights": self.best_weights}
+        optional["saved"] = self.saved
         result.update(self.labels | {key: value for key, value in optional.items() if value})
         return result
 
@@ -265,9 +310,16 @@ class RunEntry(Entry):
         """The metric that chooses the best step."""
         return self.best["metric"] if self.best else _text(self.settings.get("monitor.metric"))
 
+    @property
+    def value(self) -> float | None:
+        """What a sweep ranks the run by: the monitored metric's best value, or else its last."""
+        return self.best["value"] if self.best else self.metrics.get(self.monitored)
+
     def direction(self, metric: str) -> Direction | None:
         """Whether min or max is better, as the run's evaluators and monitor declared."""
         declared, name = _dict(self._record.get("directions")), metric.partition("/")[2]
+        if saved := self.saved.get(metric.partition("/")[0]):
+            return _direction(saved["directions"].get(name))
         if metric.startswith(("val/", "test/")) and f"val/{name}" not in declared:
             name = name.partition("/")[2] or name  # One of several sets: val/noisy/loss.
         found = _direction(declared.get(metric) or declared.get(f"val/{name}"))
@@ -331,6 +383,8 @@ class SweepEntry(Entry):
         waiting = (Status.PENDING, Status.INTERRUPTED)
         self.trials_done = sum(trial.get("status") not in waiting for trial in trials)
         self.swept_keys = list(dict.fromkeys(k for t in trials for k in _dict(t.get("params"))))
+        self.running: dict[str, RunEntry] = {}
+        """The running trials by their folders' names, from `update_running_trials`."""
 
     @property
     def result(self) -> Result:
@@ -362,6 +416,9 @@ class SweepEntry(Entry):
                     trial["dir"] = str(folder.absolute())
                     if trial.get("status") == Status.INTERRUPTED and FolderLock(folder).is_held():
                         trial["status"] = Status.RUNNING
+                    if run := self.running.get(folder.name):
+                        trial["steps"], trial["epochs"] = run.steps, run.epochs
+                        trial["value"] = run.value
             if sweep["best"] and self.best_folder:
                 sweep["best"]["dir"] = str(self.best_folder.absolute())
             for setting in sweep["settings"]:
@@ -369,6 +426,8 @@ class SweepEntry(Entry):
                 setting["params"] = dict(setting["params"])
                 if Status.RUNNING in [sweep["trials"][n]["status"] for n in setting["trials"]]:
                     setting["status"] = Status.RUNNING
+                    if len(setting["trials"]) == 1:
+                        setting["mean"] = finite(sweep["trials"][setting["trials"][0]]["value"])
             return sweep
         except DAMAGE_ERRORS:
             note = f"{self.path / 'sweep.json'} is damaged: parts of it are missing."

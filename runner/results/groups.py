@@ -133,6 +133,8 @@ def marked_label(run: RunEntry, label: str) -> str:
 def varied_settings(runs: Sequence[RunEntry]) -> list[str]:
     """The keys on which the runs disagree, apart from seeds and folds."""
     ignored = set(REPEAT_KEYS)
+    if len({str(run.group_settings.get("init_from")) for run in runs}) == 1:
+        ignored.add("init_from")
     for run in runs:
         with suppress(*DAMAGE_ERRORS):
             following = (r for r in run.record["references"] if r["expression"] == "${seed}")

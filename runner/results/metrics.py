@@ -47,6 +47,20 @@ def mirrors_accuracy(name: str, names: Container[str]) -> bool:
     return name.endswith("error") and f"{name.removesuffix('error')}accuracy" in names
 
 
+def repeated_names(rows: Sequence[Metrics], monitored: Container[str] = ()) -> set[str]:
+    """The metrics that only repeat another. The first of several sets is plain `test` too.
+
+    The name with the set's stays, unless the plain one is monitored.
+    """
+    names, repeated = list(dict.fromkeys(name for row in rows for name in row)), set()
+    for name in names:
+        split, _, base = name.partition("/")
+        twin = next((n for n in names if n.split("/", 2)[::2] == [split, base]), None)
+        if twin and all(row.get(name) == row.get(twin) for row in rows):
+            repeated.add(twin if name in monitored else name)
+    return {name for name in repeated if name not in monitored}
+
+
 def by_split(names: Iterable[str]) -> list[str]:
     """The distinct names: validation's first, then the test's, then training's."""
     order = {"val": 0, "test": 1, "train": 2}
@@ -69,7 +83,9 @@ def in_order(names: Iterable[str], monitored: str = "") -> list[str]:
 
 def matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """The metrics that `--metric` names: in full, without the split, or by a pattern."""
-    known_as = {name: (name, base_name(name), base_name(name, names)) for name in names}
+    known_as = {name: [name, base_name(name), base_name(name, names)] for name in names}
+    for name in (name for name in names if f"{name.rpartition('/')[0]}/loss" in names):
+        known_as[name].append(name.rpartition("/")[2])  # As for `runner eval --save`.
     chosen = []
     for pattern in (p for each in patterns for p in ([each] if each in names else each.split(","))):
         found = [name for name in names if pattern in known_as[name] or fnmatchcase(name, pattern)]

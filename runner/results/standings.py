@@ -8,7 +8,7 @@ from typing import NamedTuple
 from runner.results.compare import shared_direction
 from runner.results.entries import RunEntry
 from runner.results.groups import Group, check_keys, group_by, setting_groups, varied_settings
-from runner.results.metrics import by_split, matching, mirrors_accuracy
+from runner.results.metrics import by_split, matching, mirrors_accuracy, repeated_names
 from runner.results.ranking import has_rank, ranked, varied_keys
 from runner.results.uncertainty import Difference, Estimate, difference, estimate, mean_of
 from runner.store.records import Direction
@@ -40,6 +40,8 @@ class Standings:
     groups: list[Group]
     sweep: SweepRecord | None = None
     """If given, the groups are this sweep's best settings, and the first leads on every metric."""
+    has_baseline: bool = False
+    """Whether the user has chosen the first group as the one to test the others against."""
 
     @classmethod
     def of_sweep(cls, sweep: SweepRecord, top: int | None = None) -> "Standings":
@@ -47,21 +49,25 @@ class Standings:
         return cls(varied_keys(settings), setting_groups(sweep, settings[:top]), sweep)
 
     @classmethod
-    def of_runs(cls, runs: Sequence[RunEntry], keys: Sequence[str] = ()) -> "Standings":
-        """Without `keys`, the runs that differ only in their seed or fold make a group."""
+    def of_runs(
+        cls, runs: Sequence[RunEntry], keys: Sequence[str] = (), apart: Sequence[str] = ()
+    ) -> "Standings":
+        """Without `keys`, the runs that differ only in their seed or fold make a group.
+
+        A group whose runs differ in a key of `apart` is split by it. Without `keys`, so by `code`.
+        """
         check_keys(keys, runs)
-        if keys:
-            return cls(list(keys), group_by(runs, keys))
-        found = varied_settings([run for run in runs if not run.trained_further])
+        found = list(keys) or varied_settings([run for run in runs if not run.trained_further])
         groups = group_by(runs, found)
-        if any(len({str(run.group_settings["code"]) for run in g.counted}) > 1 for g in groups):
-            found.append("code")
-            groups = group_by(runs, found)
-        apart = [part for group in groups for part in group.without_duplicates()]
-        if len(apart) == len(groups):
+        for key in apart if keys else (*apart, "code"):
+            if any(len({str(run.group_settings[key]) for run in g.counted}) > 1 for g in groups):
+                found.append(key)
+                groups = group_by(runs, found)
+        parts = [part for group in groups for part in group.without_duplicates()]
+        if keys or len(parts) == len(groups):
             return cls(found, groups)
-        named = [Group(g.settings | {"from": g.runs[0].label}, g.runs) for g in apart]
-        return cls([*found, "from"], named)
+        named = [Group(g.settings | {"from": g.runs[0].label}, g.runs) for g in parts]
+        return cls(list(dict.fromkeys([*found, "from"])), named)
 
     @property
     def runs(self) -> list[RunEntry]:
@@ -75,10 +81,14 @@ class Standings:
         return sum(any(run.recorded or not run.left_out for run in g.runs) for g in self.groups)
 
     def headline_metrics(self) -> list[str]:
-        """At most three metrics besides a sweep's own, with the test's first."""
+        """Metrics besides a sweep's own: one for each test set, and others up to three in all."""
+        once = tuple({prefix for run in self.runs for prefix in run.scored_once})
         names = self.metrics()[1:]
-        names.sort(key=lambda name: (name.endswith("/loss"), not name.startswith("test/")))
-        return names[:3]
+        names.sort(key=lambda name: (name.endswith("/loss"), not name.startswith(once)))
+        of_set: dict[str, str] = {}
+        for name in (name for name in names if name.startswith(once)):
+            of_set.setdefault(name.rpartition("/")[0], name)
+        return list(dict.fromkeys([*of_set.values(), *names]))[: max(3, len(of_set))]
 
     def metrics(self, patterns: Sequence[str] = (), every: bool = False) -> list[str]:
         """The metrics to show, the monitored one first. By default no train/* or error rates."""
@@ -89,25 +99,29 @@ class Standings:
             return matching(names, patterns) if patterns else names
         of_weights = [name for name in names if not name.startswith("train/")] or names
         usual = monitored | {name for name in of_weights if not mirrors_accuracy(name, names)}
+        usual -= repeated_names(
+            [run.counted_metrics for run in self.runs if not run.left_out], monitored
+        )
         return [name for name in names if name in usual]
 
     def on(self, metric: str) -> Standing:
         samples, mode = [group.sample(metric) for group in self.groups], self._mode(metric)
         estimates = [estimate(sample) if sample else None for sample in samples]
         means = {place: each.mean for place, each in enumerate(estimates) if each}
-        if self.sweep:
+        if self.sweep or self.has_baseline:
             leader = 0 if 0 in means else None
         else:
             leader = (min if mode == "min" else max)(means, key=means.__getitem__, default=None)
         among = self.contenders
         differences = [
-            difference(sample, samples[leader], among)
+            difference(sample, samples[leader], among, self.has_baseline)
             if sample and leader is not None and place != leader
             else None
             for place, sample in enumerate(samples)
         ]
         is_monitored = any(run.best and run.best["metric"] == metric for run in self.runs)
-        is_of_weights = is_monitored or metric.startswith(("val/", "test/"))
+        is_held_out = any(metric.startswith(("val/", *run.scored_once)) for run in self.runs)
+        is_of_weights = is_monitored or is_held_out
         return Standing(metric, mode, estimates, leader, differences, not is_of_weights)
 
     def on_each(self, patterns: Sequence[str] = (), every: bool = False) -> list[Standing]:

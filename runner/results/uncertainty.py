@@ -97,8 +97,11 @@ def estimate(sample: Sample) -> Estimate:
 
 
 @np.errstate(all="ignore")
-def difference(one: Sample, other: Sample, among: int = 2) -> Difference:
-    """Tests `one - other`, where one of the two was picked as the best of `among`."""
+def difference(one: Sample, other: Sample, among: int = 2, is_planned: bool = False) -> Difference:
+    """Tests `one - other`, where one of the two was picked as the best of `among`.
+
+    With `is_planned`, it was picked before the values were seen, as a baseline is.
+    """
     pairs = _paired_differences(one, other)
     if paired := len(pairs) > 1:
         mean, terms, over = float(mean_of(pairs)), _variance_terms(pairs), describe(pairs)
@@ -113,8 +116,9 @@ def difference(one: Sample, other: Sample, among: int = 2) -> Difference:
 
     error, freedom = _standard_error(terms)
     p, margin = float(2 * stdtr(freedom, -abs(mean) / error)), float(_margin(error, freedom))
-    # Bonferroni's correction over all pairs, as any pair could have come out on top.
-    adjusted = min(1.0, p * max(1, among * (among - 1) // 2))
+    # Bonferroni's correction. Without a baseline, any pair could have come out on top.
+    tests = among - 1 if is_planned else among * (among - 1) // 2
+    adjusted = min(1.0, p * max(1, tests))
     verdict = Verdict.BORDERLINE if p < 1 - LEVEL else Verdict.NOISE
     verdict = Verdict.CLEAR if adjusted < 1 - LEVEL else verdict
     return Difference(mean, paired, over, verdict, (mean - margin, mean + margin), p, adjusted)

@@ -81,6 +81,14 @@ def damage_in(path: Path, largest_read: int) -> str | None:
     return None if digest.hexdigest() == expected else "its checksum doesn't match"
 
 
+def read_metadata(path: Path) -> dict[str, str] | None:
+    """A safetensors file's metadata, or None if the file is absent or unreadable."""
+    with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return dict(json.loads(file.read(min(length, _LARGEST_HEADER)))["__metadata__"])
+    return None
+
+
 def _is_cut_off(path: str | Path) -> bool:
     """Whether the file ends elsewhere than its header says. This reads only a few bytes."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123

@@ -29,6 +29,8 @@ class TrialRecord(TypedDict):
     threads: NotRequired[int]
     bases: NotRequired[list[int]]
     """The indices in the sweep's `bases` on which the trial ran."""
+    init_from: NotRequired[str]
+    """The sweep that `init_from` names. The trial's overrides name one of its trials."""
     caveat: NotRequired[str]
     """Why the trial may not compare with the others, as the end of a sentence."""
 
@@ -110,6 +112,13 @@ class ConfigFile(TypedDict):
     digest: str | None
 
 
+class Start(TypedDict):
+    """The sweep that `init_from` names, and the setting whose trials are started from."""
+
+    dir: str
+    params: Params
+
+
 class SweepRecord(TypedDict):
     format: int
     dir: str
@@ -128,6 +137,7 @@ class SweepRecord(TypedDict):
     steps_trained: NotRequired[int]
     defaults: NotRequired[int]
     """The edition of the built-in defaults that the trials take."""
+    starts: NotRequired[dict[str, Start]]
     request: NotRequired[Request]
     workdir: NotRequired[Workdir]
     bases: NotRequired[list[Basis]]

@@ -196,6 +196,8 @@ def _run(
         refuse_secrets(secrets_in(plan.composer.sources), plan.config.settings.allow)
         folder.refuse_new_files(record.setdefault("config_files", {}), plan.composer.sources)
         basis.record_or_check(plan, examples, held)
+        for config in state.starts.configs():
+            basis.check_files(config, with_data=False)
         guard = Guard(state, basis)
         launcher.check(needs)
         guard.check_data(launcher)
@@ -269,6 +271,9 @@ def _check(state: SweepState, count: float, held: ExitStack) -> Requirements:
     settings = list(plan.space.examples())
     trials = [(*each, *plan.repeats(each)[0]) for each in settings]
     trials += [(*settings[0], *last) for last in plan.repeats(settings[0])[1:][-1:]]
+    for repeat in plan.repeats(settings[0]):  # A search adds its trials only later.
+        state.starts.matched((*settings[0], *repeat))
+    trials = [state.starts.matched(each)[0] for each in trials]
     examples = [(t, held.enter_context(plan.compose(t).in_scratch_folder())) for t in trials]
     grid = [(each, plan.compose(each)) for each in plan.grid[:_MAX_CHECKED]]
     record["metric"], record["mode"] = check_configs(examples + grid)

@@ -24,6 +24,7 @@ from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan, refit_command
 from runner.sweep.space import Combination, identity, params_of
+from runner.sweep.starts import Starts
 
 
 class SweepState:
@@ -32,6 +33,7 @@ class SweepState:
     def __init__(self, plan: Plan, folder: SweepFolder, record: SweepRecord) -> None:
         self.plan, self.folder, self.record = plan, folder, record
         self.trials, self.settings = record["trials"], record["settings"]
+        self.starts = Starts(plan, record)
         self.known = {identity(setting["overrides"]) for setting in self.settings}
 
     def add_planned(self) -> None:
@@ -64,11 +66,12 @@ class SweepState:
         # More seeds only ever add to the end of the repeats.
         for repeat in self.plan.repeats(combination)[len(setting["trials"]) :]:
             added = {key: value for key, value in params_of(repeat).items() if key != "split.folds"}
+            own, source = self.starts.matched((*combination, *repeat))
             trial = TrialRecord(
                 number=len(self.trials),
                 setting=setting["number"],
                 dir=str(self.folder.trial(len(self.trials))),
-                overrides=self.plan.train_overrides([*setting["overrides"], *repeat]),
+                overrides=self.plan.train_overrides(own),
                 params=setting["params"] | added,
                 status=Status.PENDING,
                 value=None,
@@ -79,6 +82,8 @@ class SweepState:
                 seconds=0,
                 steps_trained=0,
             )
+            if source:
+                trial["init_from"] = source
             self.trials.append(trial)
             setting["trials"].append(trial["number"])
         self.update_setting(setting)
@@ -249,6 +254,7 @@ def new_record(folder: SweepFolder, id: str | None, name: str, now: datetime) ->
         trials=[],
         settings=[],
         defaults=DEFAULTS,
+        starts={},
     )
 
 

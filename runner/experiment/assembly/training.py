@@ -237,6 +237,9 @@ def _initialise(model: nn.Module, config: Config, splits: Splits, ranks: Ranks) 
     """
     _call_with_data(model, "fit_to_data", splits, config.settings.seed)
     if (source := config.settings.init_from) is None:
+        # A sweep over init_from=null,RUN gives every trial the prefix.
+        if config.settings.init_prefix and "init_from=null" not in config.overrides:
+            findings.fail("unused_setting", "init_prefix has no effect without init_from.")
         return None
     file = load_initial_weights(model, source, config, splits, lazily=ranks.sharded)
     _call_with_data(model, "adapt_to_data", splits, config.settings.seed)

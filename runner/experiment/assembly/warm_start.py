@@ -5,6 +5,7 @@ they were trained on. `WarmStart` makes the new run's data agree with those.
 """
 
 import copy
+import re
 from collections.abc import Callable, Collection, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -27,7 +28,7 @@ from runner.data import inherited
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Splits
 from runner.data.trained_rows import TrainedRows, is_known_by_content
-from runner.errors import ConfigError, UserError
+from runner.errors import ConfigError, UserError, did_you_mean
 from runner.experiment import damage
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
@@ -191,8 +192,10 @@ def load_initial_weights(
     """Load `init_from`, and return its file. `lazily` is for a model whose weights are deferred."""
     file, run = _weights_file(source, findings.decide), WarmStart.of(config)
     grow = partial(run.grown, model=model, splits=splits) if run else None
-    advice = "Choose the same model, or take what fits with init_strict=false."
-    if misfits := load_weights(model, file, config.settings.init_strict, advice, lazily, grow):
+    strict, prefix = config.settings.init_strict, config.settings.init_prefix
+    other = "another init_prefix" if prefix else "a part of the weights with init_prefix=NAME"
+    advice = f"Choose the same model or {other}, or take what fits with init_strict=false."
+    if misfits := load_weights(model, file, strict, advice, lazily, grow, prefix):
         left_out = counted(len(misfits), "tensor")
         findings.decide(f"init_from left out {left_out}: {first_few(misfits, 4, '; ')}.")
     return file
@@ -205,14 +208,20 @@ def load_weights(
     advice: str = "",
     lazily: bool = False,
     grow: Callable[[StateDict], StateDict] | None = None,
+    prefix: str | None = None,
 ) -> list[str]:
-    """Load a weights file, and return what didn't fit. With `strict`, any of that is an error."""
+    """Load a weights file, and return what didn't fit. With `strict`, any of that is an error.
+
+    With `prefix`, only that submodule's weights are taken, and the rest of the model stays.
+    """
     weights = stored = read_weights(path, lazily)
-    wanted = model.state_dict()
-    if wanted.keys().isdisjoint(weights):
+    wanted, untouched = model.state_dict(), {}
+    if prefix:
+        weights, untouched = _part_of(weights, prefix.rstrip(".*"), wanted, path)
+    elif wanted.keys().isdisjoint(weights):
         weights = _inner_weights(weights, wanted)
     versions = (stored, wanted) if weights is stored else (wanted,)
-    weights = grow(weights) if grow else weights
+    weights = (grow(weights) if grow else weights) | untouched
     try:  # Try before comparing: while a model loads, it may rename, resize or add tensors.
         model.load_state_dict(versioned(weights, *versions))
         return []
@@ -224,7 +233,7 @@ def load_weights(
     problems = [f"{key} {problem}" for key, problem in misfits.items()]
     # A file of tensors only can't hold a module's extra state, so that may be missing.
     lost = [key for key in misfits if key not in weights and not isinstance(wanted[key], Tensor)]
-    if (strict and len(lost) < len(problems)) or not fitting:
+    if (strict and len(lost) < len(problems)) or fitting.keys() <= untouched.keys():
         raise ConfigError(
             f"The weights in {path} don't fit the model: {first_few(problems, 3, '; ')}.\n{advice}"
         )
@@ -305,6 +314,50 @@ def _has_shape(value: object) -> bool:
     return isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
 
 
+def _part_of(
+    weights: StateDict, prefix: str, wanted: StateDict, path: Path
+) -> tuple[StateDict, StateDict]:
+    """A submodule's weights under their names in the model, and the model's own outside it."""
+    if not (part := _under(weights, f"{prefix}.")):
+        names = [name[:-1] for name in _modules_in(weights)[1:]]
+        inner = next((name for name in names if name.endswith(f".{prefix}")), None)
+        advice = f"Did you mean '{inner}'?" if inner else did_you_mean(prefix, names)
+        raise ConfigError(f"init_prefix is '{prefix}', but {path} has no such part. {advice}")
+    place = _place_for(part, f"{prefix}.", wanted)
+    untouched = {key: value for key, value in wanted.items() if not key.startswith(place)}
+    taken = f"init_from gives only its '{prefix}', to {repr(place[:-1]) if place else 'the model'}."
+    new = first_few(dict.fromkeys(key.rpartition(".")[0] or key for key in untouched), 4)
+    findings.decide(f"{taken} These start afresh: {new}." if new else taken)
+    return {place + key: value for key, value in part.items()}, untouched
+
+
+def _place_for(part: StateDict, prefix: str, wanted: StateDict) -> str:
+    """The model's submodule for these weights, as `encoder.`, or "" for the model itself."""
+    places = [name for name in _modules_in(wanted) if all(name + key in wanted for key in part)]
+    if prefix in places:
+        return prefix
+    if not places:  # The misfits are then reported, or left out.
+        return max(prefix, "", key=lambda name: sum(name + key in wanted for key in part))
+    places = [name for name in places if not _misfits(part, _under(wanted, name))] or places
+    places = [name for name in places if name.split(".")[-2:] == prefix.split(".")[-2:]] or places
+    if len(places) > 1:
+        raise ConfigError(
+            f"The weights of '{prefix[:-1]}' fit several parts of the model: "
+            f"{first_few(repr(name[:-1]) for name in places)}. Give the right one that name."
+        )
+    return places[0]
+
+
+def _under(weights: StateDict, prefix: str) -> StateDict:
+    return {k.removeprefix(prefix): v for k, v in weights.items() if str(k).startswith(prefix)}
+
+
+def _modules_in(weights: StateDict) -> list[str]:
+    """How the keys can start, outer modules first: "", `net.`, `net.0.`."""
+    starts = (str(key)[: dot.end()] for key in weights for dot in re.finditer(r"\.", str(key)))
+    return sorted(dict.fromkeys(["", *starts]), key=lambda name: name.count("."))
+
+
 def _inner_weights(weights: StateDict, wanted: Collection[str]) -> StateDict:
     """The weights of the file's one submodule that fits the model, such as a wrapper's `net`."""
     first = next(iter(wanted), "")
@@ -313,4 +366,4 @@ def _inner_weights(weights: StateDict, wanted: Collection[str]) -> StateDict:
     if len(fitting) != 1:
         return weights
     findings.decide(f"The weights are those of a larger model's '{fitting[0][:-1]}'.")
-    return {k.removeprefix(fitting[0]): v for k, v in weights.items() if k.startswith(fitting[0])}
+    return _under(weights, fitting[0])
