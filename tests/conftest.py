@@ -19,6 +19,7 @@ NEED_TORCH = (
     "train",
     "resume",
     "rerun",
+    "preview",
     "sweep",
     "eval",
     "explain",

@@ -32,6 +32,7 @@ _BUILT_IN = {
     "export": ("inference:export", "Write a run's model as a file that loads without runner."),
     "init": ("init:init", "Write a starter project, with its own model and data."),
     "summary": ("previews:summary", "Count a model's operators, layers, parameters and cost."),
+    "preview": ("previews:preview", "Show rows of training as the model gets them."),
     "config": ("previews:config", "Print the composed config."),
     "ls": ("results:ls", "List runs and sweeps, with the settings that differ."),
     "show": ("results:show", "Show a run's results and curves, or a sweep's leaderboard."),

@@ -1,4 +1,4 @@
-"""runner config and summary: what a run would be made of, without training it."""
+"""runner config, summary and preview: what a run would be made of, without training it."""
 
 import atexit
 import gc
@@ -86,6 +86,31 @@ def summary(
             report.stdout.write(to_mermaid(graph, depth).rstrip("\n") + "\n")
         else:
             report.output.show(render_graph(graph, depth))
+
+
+def preview(
+    overrides: command.Overrides = None,
+    rows: Annotated[int, Option(min=1, metavar="N", help="How many rows to show.")] = 5,
+    file: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="Where a sheet of images goes.")
+    ] = "preview.png",
+    config_dir: command.ConfigDir = None,
+    config_name: command.ConfigName = None,
+    as_json: command.Json = False,
+    debug: command.Debug = False,
+    imports: command.Imports = None,
+) -> None:
+    with command.reporting(as_json, debug) as report:
+        from runner.config import Composer
+
+        composed = Composer(config_dir, config_name).compose(
+            command.with_imports(overrides, imports)
+        )
+        report.output.hide_environment(composed.environment)
+        from runner.experiment import preview
+
+        with composed.in_scratch_folder() as placed:
+            report.document(preview.preview(placed, rows, file, report.output))
 
 
 def _list_options(composer: "Composer", report: command.Reporter) -> None:

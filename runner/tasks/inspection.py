@@ -24,6 +24,8 @@ log_scale
     runner sets it to `data.target_transform`, which a task without this attribute can't have.
 mean, std, scaled(target)
     The model is to give `scaled(target)`. An export's user undoes that by `output * std + mean`.
+show_row(row, splits)
+    A static method. One row of a batch as a `ShownRow`, for `runner preview`.
 make_step(parts)
     Returns a `TrainStep` with its own `make_updates`, for more control than `fit_step` gives.
 model_inputs(batch)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.common import findings
+from runner.common.types import Batch
 from runner.common.words import counted
 from runner.data import inherited
 from runner.data.frames.dialect import Dialect
@@ -21,6 +22,7 @@ from runner.data.frames.sources import open_source
 from runner.data.frames.sources.files import existing_file
 from runner.data.frames.sources.text import TextFile
 from runner.data.preprocessing import Description, Inputs
+from runner.data.shown import ShownRow
 from runner.data.splits import SPLITS, SplitOptions, SplitPlan, Splits
 from runner.domains.language import token_rows
 from runner.domains.language.sequences import TakesEncoding
@@ -224,6 +226,9 @@ class TagPreprocessing(TakesEncoding, Tokenising):
             )
         elif long:
             findings.decide(f"Cut {found} (data.max_length). Every word is kept.")
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        return {"text": self.pieces(row, self.tags)}
 
 
 class ConllFile:

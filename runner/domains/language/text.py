@@ -4,7 +4,7 @@ import hashlib
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +12,12 @@ import numpy as np
 
 from runner.common import arguments
 from runner.common.files.encodings import GUESSED, detect_encoding, first_bad_line
+from runner.common.types import Batch
 from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.cache import Prepared, cached, digest_files
 from runner.data.preprocessing import Description, Inputs
+from runner.data.shown import Piece, ShownRow
 from runner.data.splits import SplitOptions, SplitPlan, Splits
 from runner.domains.language import sequences
 from runner.domains.language.sequences import TakesEncoding, prompt_batches, window_batches
@@ -128,6 +130,10 @@ class TextPreprocessing(TakesEncoding):
             )
         return _renumbered(ids, own, self.characters)
 
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        first, *rest = (self.characters[n] for n in [int(row["input"][0]), *row["target"].tolist()])
+        return {"text": [Piece(first), Piece("".join(rest), learnt=True)]}
+
 
 @dataclass
 class TokenisedText(TakesEncoding, Tokenising):
@@ -166,6 +172,11 @@ class TokenisedText(TakesEncoding, Tokenising):
 
     def labelled(self, path: Path) -> ArrayData:
         return _all_windows(self.ids(path), self.context, path, self.unit)
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        first = self.encoder.text(start := row["input"][:1].tolist())
+        rest = self.encoder.text(start + row["target"].tolist())[len(first) :]
+        return {"text": [Piece(first), Piece(rest, learnt=True)]}
 
 
 def _all_windows(ids: np.ndarray, context: int, path: Path, unit: str) -> ArrayData:

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from runner.common.types import Data, Sample
+from runner.common.types import Batch, Data, Sample
 from runner.data.preprocessing import Description, Preprocessing
+from runner.data.shown import Piece, ShownRow
 from runner.integrations.hf.processors import copy_tokenizer, save_tokenizer
 from runner.integrations.hf.prompts import Encoder
 
@@ -46,6 +48,24 @@ class Tokenising(Preprocessing):
 
     def export(self, model_file: Path) -> Description:
         return self.describe() | {"tokenizer": copy_tokenizer(self.source, model_file)}
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        return {"text": self.pieces(row)}
+
+    def pieces(self, row: Mapping[str, Batch], names: Sequence[str] = ()) -> list[Piece]:
+        """A row's text in learnt and other stretches. With `names`, labels are places in that."""
+        real = row["attention_mask"].bool()
+        ids, labels = row["input_ids"][real].tolist(), row["labels"][real].tolist()
+        kinds = [(label != NO_LABEL, n if names else 0) for n, label in enumerate(labels)]
+        pieces, done, end = list[Piece](), "", 0
+        for (learnt, place), run in groupby(kinds, lambda kind: kind if kind[0] else (False, 0)):
+            end += len(list(run))
+            # A token's text depends on those before it, and may be a part of a character.
+            text = self.encoder.text(ids[:end]).rstrip("\ufffd" if end < len(ids) else "")
+            label = names[labels[place]] if names and learnt else None
+            pieces.append(Piece(text[len(done) :], learnt, label))
+            done = text
+        return pieces
 
 
 class RowWriter:

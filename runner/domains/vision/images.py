@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, cast
@@ -15,11 +15,13 @@ from PIL import Image
 
 from runner.common import arguments, findings
 from runner.common.artefacts import Artefact
+from runner.common.types import Batch
 from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.arrays.files import ArrayFiles, blocks
 from runner.data.arrays.targets import class_ids
 from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
+from runner.data.shown import ShownRow
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
 from runner.domains.vision.folders import Collection, labelled_collection, scan, training_collection
 from runner.domains.vision.idx import find_idx, is_idx, read_idx, read_pair
@@ -176,6 +178,14 @@ class ImagePreprocessing(Preprocessing):
     def save(self, folder: Path) -> None:
         if self.pretrained:
             processors.save_image_settings(self.pretrained, folder)
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        mean, std = (
+            np.reshape(each, (-1, 1, 1)) for each in (self.normalise.mean, self.normalise.std)
+        )
+        return {
+            "image": ((row["input"].numpy() * std + mean).clip(0, 1) * 255).round().astype("u1")
+        }
 
     def dataset(self, images: np.ndarray, labels: np.ndarray) -> ArrayData:
         """A data set of (N, C, H, W) pixels. A read-only memory map stays a NumPy array."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -36,6 +36,9 @@ _WORTH_SHARING = 32
 """Sharing takes a call of its own, so it must save this many tokens."""
 _REPLY = "Reply0"
 _CALL = {"id": "call00001", "type": "function", "function": {"name": _REPLY, "arguments": {}}}
+
+
+Stream = Callable[[str], None]
 
 
 class GeneratedText(NamedTuple):
@@ -127,7 +130,10 @@ class Generator:
         named = (getattr(self.tokenizer, f"{role}_token_id") for role in roles)
         return {*named, *self._around_answer, *self._reply_end.tokens}
 
-    def __call__(self, model: nn.Module, prompts: Sequence[Sequence[int]]) -> list[GeneratedText]:
+    def __call__(
+        self, model: nn.Module, prompts: Sequence[Sequence[int]], stream: Stream | None = None
+    ) -> list[GeneratedText]:
+        """For a single prompt, `stream` is called with the text so far, as it grows."""
         inner = _require_generate(unwrapped(uncompiled(model)))
         settings = self.settings(inner)
         positions = getattr(inner.config, "max_position_embeddings", None) or 2**30
@@ -139,7 +145,7 @@ class Generator:
         texts: dict[int, GeneratedText] = {}
         for room, rows in by_room.items():
             settings.max_new_tokens = room
-            found = self._generate(inner, [prompts[row] for row in rows], settings)
+            found = self._generate(inner, [prompts[row] for row in rows], settings, stream)
             texts |= zip(rows, found, strict=True)
         return [texts[row] for row in range(len(prompts))]
 
@@ -166,18 +172,24 @@ class Generator:
         return settings
 
     def _generate(
-        self, model: PreTrainedModel, prompts: list[Sequence[int]], settings: GenerationConfig
+        self,
+        model: PreTrainedModel,
+        prompts: list[Sequence[int]],
+        settings: GenerationConfig,
+        stream: Stream | None,
     ) -> list[GeneratedText]:
-        has_encoder, common = (
-            model.config.is_encoder_decoder,
-            _shared_length(model, prompts, settings),
-        )
+        has_encoder = model.config.is_encoder_decoder
+        common = _shared_length(model, prompts, settings)
         # A decoder's padding goes before each row's own tokens, and so after the shared ones.
         rows = [torch.tensor(prompt[common:]) for prompt in prompts]
         side, pad = "right" if has_encoder else "left", nn.utils.rnn.pad_sequence
         ids = pad(rows, True, settings.pad_token_id, side).to(model.device)
         mask = pad(list(map(torch.ones_like, rows)), True, 0, side).to(model.device)
         more = {"tokenizer": self.tokenizer} if settings.stop_strings else {}
+        if stream and (settings.num_beams or 1) == 1 and not self._reply_end.text:
+            more["streamer"] = _Streamer(
+                lambda tokens: stream(self.decode([tokens])[0].rstrip("\ufffd"))
+            )
         if common:
             start = ids.new_tensor([prompts[0][:common]])
             with torch.no_grad():
@@ -202,6 +214,19 @@ class Generator:
         if closing := self._reply_end.text:
             texts = [text.rpartition(closing)[0] if closing in text else text for text in texts]
         return list(map(GeneratedText, texts, have_ended))
+
+
+class _Streamer:
+    """Takes the tokens from `generate`, which begins with the prompt's."""
+
+    def __init__(self, show: Callable[[list[int]], None]) -> None:
+        self.show, self.steps = show, list[int]()
+
+    def put(self, ids: torch.Tensor) -> None:
+        self.steps.append(int(ids.flatten()[-1]))
+        self.show(self.steps[1:])
+
+    def end(self) -> None: ...
 
 
 def _shared_length(

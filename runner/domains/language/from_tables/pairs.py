@@ -1,7 +1,7 @@
 """A table's queries with their documents and hard negatives, for `task=embedding`."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
 from operator import eq
@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from runner.common.arguments import one_of
-from runner.common.types import Sample
+from runner.common.types import Batch, Sample
 from runner.common.words import counted
 from runner.data.cache import Prepared, cached
 from runner.data.frames.dialect import Dialect, as_name, as_names
@@ -24,6 +24,7 @@ from runner.data.frames.sources.base import Source, match_columns, name_by_posit
 from runner.data.frames.sources.files import table_files
 from runner.data.leaks import MOST_SHARED
 from runner.data.preprocessing import Description, Inputs
+from runner.data.shown import ShownRow
 from runner.data.splits import Splits
 from runner.domains.language.retrieval import NO_TEXT
 from runner.domains.language.token_rows import Arrays, RowWriter, Tokenising, digest_of, padded
@@ -238,6 +239,14 @@ class PairPreprocessing(Tokenising):
             self.may_cut = source.dialect.binding  # If the user allows this, so may other files.
         elif cut:
             source.decide(f"{problem} (data.max_length).")
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        texts = [
+            row["input_ids"][row["attention_mask"].bool()],
+            *(t[t >= 0] for t in row["target"]),
+        ]
+        parts = zip(self.columns, texts, row["labels"].tolist(), strict=False)
+        return {name: self.encoder.text(ids.tolist()) for name, ids, key in parts if key != NO_TEXT}
 
 
 @keeps_processor
