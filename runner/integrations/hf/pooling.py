@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -15,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.types import Batch, ModelOutput
 from runner.errors import ConfigError, import_extra
 from runner.integrations.hf.hub import loading_from, resolve_source
@@ -64,7 +66,7 @@ class TextSettings:
     @classmethod
     def of(cls, source: str, has_chat_template: bool, chosen: Mapping[str, str | None]) -> Self:
         """`chosen` has the user's `query` and `document` prompts, or None for the model's own."""
-        text, modules = _read(source, _TEXT), _read(source, _MODULES)
+        modules, text = _read(source, _MODULES), _read(source, _TEXT)
         model = _read(source, _MODEL) if text or modules else {}
         known = ("max_seq_length", "do_lower_case", "modality_config", "unpad_inputs")
         _refuse_others(source, text, known, {"module_output_name": "token_embeddings"})
@@ -271,7 +273,7 @@ def _update(file: Path, settings: Settings) -> None:
 
 
 def _find(source: str, name: str) -> Path | None:
-    """A file that the model may lack. Offline, a file that was never asked for is an error."""
+    """A file of the model, or None if it has no such file."""
     place, revision = resolve_source(source)
     if Path(place).is_dir():
         return Path(place, name) if Path(place, name).is_file() else None
@@ -280,7 +282,17 @@ def _find(source: str, name: str) -> Path | None:
         try:
             return Path(hub.hf_hub_download(place, name, **revision))
         except hub.errors.EntryNotFoundError as error:
-            is_offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
-            if is_offline and hub.try_to_load_from_cache(place, name, **revision) is None:
+            # A mirror's plain 404 comes as the cause of an error that says there is no connection.
+            response = getattr(error, "response", None) or getattr(
+                error.__cause__, "response", None
+            )
+            if response is not None and response.status_code != HTTPStatus.NOT_FOUND:
                 raise
-            return None
+    is_offline = response is None and name == _MODULES
+    if is_offline and hub.try_to_load_from_cache(place, name, **revision) is None:
+        findings.fail(
+            "unknown_pooling",
+            f"Offline, it can't be told whether {source} has a {_MODULES}, which says how it makes "
+            "its vectors. Train once with a connection, or set model.name to a folder.",
+        )
+    return None

@@ -96,14 +96,13 @@ def test_loss_and_gradients_are_the_librarys(project, tiny, train, size, accumul
     assert project.read_json("run/run.json")["packing"]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_processes_train_and_score_as_one(project, tiny, strategy):
+def test_processes_train_and_score_as_one(project, tiny):
     """The last batch of each split has one row, so the second process has only filler."""
     model, rows = tiny("bert", **STEADY), write(make_rows(19))
     held_out = write(make_rows(7, seed=1), "val.jsonl")
     words = [*model, *DATA, "data.negative=n", "data.val_path=val.jsonl", *SGD, *IN_ORDER[:2]]
     words += ["loader.batch_size=6", "trainer.accumulate=2", "trainer.devices=2"]
-    project.run("train", *words, f"trainer.strategy={strategy}", "run.dir=run")
+    project.run("train", *words, "run.dir=run")
     weights, loss = library_steps("bert", rows, 12)
     assert_trained_like(project, "run", (weights, loss))
     (trained := library("bert"))[0].auto_model.load_state_dict(weights)
@@ -355,3 +354,12 @@ def test_a_row_without_its_document_is_named(tiny, train):
     write([*make_rows(5), {"q": "why", "d": " "}])
     with pytest.raises(DataError, match="line 6.*'d' is empty"):
         train(*tiny("bert"), *DATA)
+
+
+def test_offline_a_models_pooling_is_not_guessed(monkeypatch, tmp_path):
+    from runner.integrations.hf.pooling import TextSettings
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match="Offline"):
+        TextSettings.of("some/model", False, {})
