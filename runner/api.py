@@ -107,13 +107,14 @@ def evaluate(
     stored_code: bool = True,
     trust: bool = False,
     threshold: float | None = None,
+    save: str | None = None,
 ) -> Result:
-    """As `runner eval`."""
+    """As `runner eval`, for one run."""
     from runner.inference.evaluate import evaluate
 
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
     with using_run("eval", run, words, out, weights, new_code, trust, config_dir) as opened:
-        return evaluate(opened, out, split, threshold)
+        return evaluate(opened, out, split, threshold, save)
 
 
 def explain(
@@ -156,7 +157,7 @@ def predict(
     from runner.inference.predict import predict
 
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
-    with using_run("predict", run, words, out, weights, new_code, trust, with_folds=True) as opened:
+    with using_run("predict", run, words, out, weights, new_code, trust) as opened:
         return predict(opened, out, source, output, threshold)
 
 
@@ -183,9 +184,8 @@ def export(
     if threshold is not None and not exporter.takes_threshold:
         raise ConfigError("threshold needs raw=True: no other export gives labels.")
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
-    folds = exporter.averages_folds
-    with using_run("export", run, words, out, weights, new_code, trust, with_folds=folds) as opened:
-        return exporter.export(opened, out)
+    with using_run("export", run, words, out, weights, new_code, trust) as opened:
+        return exporter.checked_export(opened, out)
 
 
 def _run(work: Callable[[Output], Result], quiet: bool, trust: bool) -> Result:

@@ -13,6 +13,8 @@ from runner.errors import ConfigError, UserError
 from runner.inference.exporters import ExportOptions, choose_exporter, formats
 
 if TYPE_CHECKING:
+    from runner.store.records import Result
+
     Format = StrEnum
 else:
     Format = StrEnum("Format", {name: name for name in formats()})
@@ -44,17 +46,39 @@ def evaluate(
     stored_code: IgnoredStoredCode = False,
     trust: Trust = False,
     threshold: Threshold = None,
+    all_trials: Annotated[
+        bool,
+        typer.Option("--all", help="Score each finished trial of a sweep, not just its best."),
+    ] = False,
+    save: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Store the values, as NAME/loss and so on.")
+    ] = None,
 ) -> None:
     """Score a run's weights, on its own data or on data.path=FILE."""
     with command.reporting(as_json, debug) as report:
-        from runner.inference.reopen import using_run
+        from runner.inference.reopen import Shared, using_run
+        from runner.store.scores import check_name
 
         run, words = command.take_run([run, *(overrides or [])], required=True)
-        flags = (weights, new_code, trust, config_dir, imports)
-        with using_run("eval", run, words, report.output, *flags) as opened:
-            from runner.inference.evaluate import evaluate
+        runs, flags = [run], (weights, new_code, trust, config_dir, imports, Shared())
+        while (taken := command.take_run(words))[0]:
+            runs, words = [*runs, taken[0]], taken[1]
+        is_several = all_trials or len(runs) > 1
+        if save is not None:
+            check_name(save)
 
-            report.finish(evaluate(opened, report.output, split and split.value, threshold))
+        def score(name: str | Path) -> "Result":
+            with using_run("eval", name, words, report.output, *flags) as opened:
+                from runner.inference.evaluate import evaluate
+
+                which = split and split.value
+                return evaluate(opened, report.output, which, threshold, save, brief=is_several)
+
+        if is_several:
+            from runner.inference.evaluate_all import evaluate_each
+
+            report.finish(evaluate_each(runs, all_trials, score, report.output, debug))
+        report.finish(score(run))
 
 
 def explain(
@@ -120,7 +144,7 @@ def predict(
         run, words = command.take_run([run, source, *(overrides or [])], required=True)
         source = _take_input(words)
         flags = (weights, new_code, trust, config_dir, imports)
-        with using_run("predict", run, words, report.output, *flags, with_folds=True) as opened:
+        with using_run("predict", run, words, report.output, *flags) as opened:
             from runner.inference.predict import predict
 
             report.document(predict(opened, report.output, source, file, threshold))
@@ -166,9 +190,9 @@ def export(
         exporter = choose_exporter(options)
         if threshold is not None and not exporter.takes_threshold:
             raise ConfigError("--threshold needs --raw: no other export gives labels.")
-        flags = (weights, new_code, trust, config_dir, imports, exporter.averages_folds)
+        flags = (weights, new_code, trust, config_dir, imports)
         with using_run("export", run, words, report.output, *flags) as opened:
-            report.document(exporter.export(opened, report.output))
+            report.document(exporter.checked_export(opened, report.output))
 
 
 def _take_input(words: list[str]) -> str:

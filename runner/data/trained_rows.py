@@ -68,10 +68,15 @@ class TrainedRows(NamedTuple):
                 return False
             if np.array_equal(digests, own):  # The user means to score the training set.
                 continue
-            seen, by_chance = np.isin(digests, self.digests), self.chance * len(digests)
-            if seen.sum() > by_chance + 4 * math.sqrt(by_chance * (1 - self.chance)):
+            if (seen := self.among(digests)).any():
                 _keep_unseen(splits, name, np.flatnonzero(~seen))
         return True
+
+    def among(self, digests: np.ndarray) -> np.ndarray:
+        """Which of these rows were trained on. None was, if as many would be equal by chance."""
+        seen, by_chance = np.isin(digests, self.digests), self.chance * len(digests)
+        is_chance = seen.sum() <= by_chance + 4 * math.sqrt(by_chance * (1 - self.chance))
+        return np.zeros_like(seen) if is_chance else seen
 
 
 def is_known_by_content(data: Data) -> bool:

@@ -1,8 +1,10 @@
 """runner eval: a run's weights, scored on one of its splits or on other data."""
 
+import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,13 +13,17 @@ from torch.utils.data import Dataset
 from runner.common import findings
 from runner.common.artefacts import with_labels
 from runner.common.files.json_files import strict
-from runner.common.status import Status
+from runner.common.files.paths import matches
+from runner.common.status import Direction, Status
 from runner.common.types import Batch, Data, Sample
 from runner.common.words import argument, first_few
+from runner.config import Config
 from runner.config.imports import locate
 from runner.data.adapters import adapter_for, is_map_style
-from runner.data.splits import Splits
+from runner.data.cache import digest_files
+from runner.data.splits import Splits, named_sets
 from runner.data.targets import Targets
+from runner.data.trained_rows import TrainedRows
 from runner.display.artefacts import render_artefact
 from runner.display.board import settings_table
 from runner.display.output import Output
@@ -26,13 +32,17 @@ from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
 from runner.engine.evaluation import Scores
 from runner.errors import ConfigError, DataError, UserError, warn
-from runner.experiment.assembly.data import make_loaders, read_data
+from runner.experiment.assembly.data import BuiltData, build_data, make_loaders, read_data
 from runner.experiment.assembly.training import build_evaluators, check_arguments
+from runner.experiment.assembly.warm_start import WarmStart
 from runner.experiment.provenance import same_data
-from runner.inference.load import Trained, checked_threshold, load
+from runner.experiment.provenance.fingerprint import fingerprint
+from runner.inference.averaging import answering_together, load_members, refusal, weights_title
+from runner.inference.load import Trained, checked_threshold
 from runner.inference.reopen import Reopened
 from runner.store.metrics import read_rows
 from runner.store.records import Best, Metrics, Result
+from runner.store.scores import SavedScores, check_name, save_scores, weights_id
 from runner.tasks import batches
 from runner.tasks.batches import TARGET_KEYS, target_of
 from runner.tasks.inspection import can_evaluate, has_class_ids
@@ -52,18 +62,34 @@ class EvalData:
     title: str
     is_own: bool = False
     """Whether the run was scored on these very rows."""
+    digest: Callable[[], str] | None = None
+    """For other data than the run's, gives a digest that is the same for any run."""
 
 
 def evaluate(
-    opened: Reopened, output: Output, split: str | None, threshold: float | None = None
+    opened: Reopened,
+    output: Output,
+    split: str | None,
+    threshold: float | None = None,
+    save: str | None = None,
+    brief: bool = False,
 ) -> Result:
+    """With `save`, the metrics are stored under that name. With `brief`, no table is shown."""
     check_split(split)
+    folder = opened.run.folder
+    if save is not None:
+        check_name(save, known.metrics if (known := opened.run.result()) else ())
+        if opened.folds:
+            raise refusal(opened, "--save stores values in a run. To score each trial, add --all.")
+    # Read before loading: if a live run replaces its weights meanwhile, the values go unused.
+    identities = {which: weights_id(folder.path, which) for which in ("best", "last")}
     if threshold is not None:
         if not (keys := list(opened.evaluator_thresholds)):
             raise ConfigError("--threshold would have no effect: none of the evaluators takes one.")
         config = opened.config.changed(dict.fromkeys(keys, checked_threshold(threshold)))
         opened = replace(opened, config=config, overridden=[*opened.overridden, *keys])
-    trained = load(opened, scoring=True)
+    members = load_members(opened, scoring=True)
+    trained = members[0]
     if not can_evaluate(trained.task):
         raise ConfigError(
             f"{type(trained.task).__name__} has a fit_step but no evaluate_batch, so there is "
@@ -72,12 +98,14 @@ def evaluate(
     config = trained.config
     check_arguments(config, ("evaluators",))
     scores = Scores(build_evaluators(config), ignored_label(trained.task), trained.classes)
-    scored = choose_data(trained, split)
+    for_each = choose_for_each(members, split)
+    scored = for_each[0]
     held_out = Splits(None, **{scored.split: scored.data})
     loaders = make_loaders(held_out, config, trained.device, Ranks())
     loader, precision = next(iter(loaders.values())), config.settings.trainer.precision
     try:
-        found = evaluation.evaluate(trained.model, trained.task, loaders, scores, precision)
+        with answering_together(members, [each.data for each in for_each]):
+            found = evaluation.evaluate(trained.model, trained.task, loaders, scores, precision)
     except RuntimeError:
         _refuse_other_shape(loader.sample()[0], trained)
         raise
@@ -85,36 +113,104 @@ def evaluate(
         for each in loaders.values():
             each.close()
     metrics: Metrics = strict({**found.metrics})
-    logged = list(read_rows(opened.run.folder.metrics))
+    logged = list(read_rows(folder.metrics))
+    result = _result(members, metrics, logged)
+    if save is not None:
+        values = {name.partition("/")[2]: value for name, value in metrics.items()}
+        saved = SavedScores(
+            metrics=values,
+            directions={name: _direction(name, scores, trained) for name in values},
+            weights=trained.weights,
+            step=trained.step,
+            weights_id=identities[trained.weights],
+            data=output.hide(scored.title),
+            data_id=scored.digest() if scored.digest else scored.split,
+        )
+        save_scores(folder.path, save, saved)
+        result.metrics = {f"{save}/{name}": value for name, value in values.items()}
     trained.show_notes(output)
+    if brief:
+        return result
     for name, artefact in found.artefacts.items():
         output.show(render_artefact(name, with_labels(artefact, trained.classes)))
-    rows = {"run": opened.run.folder.shown, "weights": trained.title}
+    rows = {"run": folder.shown, "weights": weights_title(members)}
     count = sum(each.rows or 0 for each in loaders.values())
     rows["data"] = scored.title + (f", {count:,} rows" if count else "")
     rows |= trained.decision_rows(threshold)
-    rows |= {name: number(value) for name, value in metrics.items()}
+    rows |= {name: number(value) for name, value in result.metrics.items()}
     output.show(settings_table("Evaluation", rows))
-    stored = opened.run.config.settings
+    was_logged = scored.is_own and not members[1:]
+    if was_logged and (note := _against_log(trained, scored, metrics, logged)):
+        output.note(note)
+    return result
+
+
+def _against_log(
+    trained: Trained, scored: EvalData, metrics: Metrics, logged: Sequence[Metrics]
+) -> str | None:
+    """A note on how the values of one of the run's own splits agree with those that it logged."""
+    stored, overridden = trained.run.config.settings, trained.opened.overridden
     limit = stored.hooks.evaluate and stored.hooks.evaluate.batches
-    if scored.is_own and scored.split == "val" and (limit or stored.trainer.overfit_batches):
-        output.note("The run validated on only a few batches, so it logged other values.")
-    elif scored.is_own and all(key.startswith(_COMPARABLE_KEYS) for key in opened.overridden):
-        loss = f"{scored.split}/loss"  # Under another evaluator, a name may mean something else.
-        compared = {k: v for k, v in metrics.items() if k == loss or not opened.overridden}
-        if verdict := _compare(compared, _logged_for(trained, scored, logged), trained):
-            output.note(verdict)
-    result = Result.empty(str(opened.run.folder.path), Status.FINISHED)
+    if scored.split == "val" and (limit or stored.trainer.overfit_batches):
+        return "The run validated on only a few batches, so it logged other values."
+    if not all(key.startswith(_COMPARABLE_KEYS) for key in overridden):
+        return None
+    loss = f"{scored.split}/loss"  # Under another evaluator, a name may mean something else.
+    compared = {name: value for name, value in metrics.items() if name == loss or not overridden}
+    return _compare(compared, _logged_for(trained, scored, logged), trained)
+
+
+def _result(members: Sequence[Trained], metrics: Metrics, logged: Sequence[Metrics]) -> Result:
+    trained = members[0]
+    result = Result.empty(str(trained.run.folder.path), Status.FINISHED)
     epochs = [int(row["epoch"] or 0) for row in logged if row["step"] == trained.step]
     counter = trained.task.counter
     result.steps, result.epochs = trained.step, max(epochs, default=counter.epoch if counter else 0)
     result.metrics, result.best = metrics, _best(trained, logged)
+    if members[1:]:
+        result.update(best=None, averaged=[str(each.run.folder.path) for each in members])
     return result
+
+
+def _direction(name: str, scores: Scores, trained: Trained) -> Direction | None:
+    """`name` has no split, but may start with one of several sets, as in `noisy/loss`."""
+    known = trained.run.record.get("directions", {}) | scores.val_directions
+    return known.get(f"val/{name}") or known.get(f"val/{name.partition('/')[2]}")
 
 
 def check_split(split: str | None) -> None:
     if split not in (None, "val", "test"):
         raise ConfigError(f"split must be val or test, not {split!r}.")
+
+
+def choose_for_each(members: Sequence[Trained], split: str | None) -> list[EvalData]:
+    """The data as each member reads it. For several folds, none may have trained on its rows."""
+    first, scored = members[0], choose_data(members[0], split)
+    if not members[1:]:
+        return [scored]
+    if scored.is_own and scored.split == "val":
+        has_test = any(name.startswith("test") for name in first.run.record["data"]["rows"])
+        if split or not has_test:
+            way = "--split test" if has_test else "data.path=FILE, with rows that are new to them"
+            each = " --all scores each on its own." if first.opened.command == "eval" else ""
+            problem = f"Each one's val rows are the others' training rows. Give {way}.{each}"
+            raise refusal(first.opened, problem)
+        scored = choose_data(first, split := "test")
+    for_each = [scored, *(choose_data(each, split) for each in members[1:])]
+    pairs = zip(members, for_each, strict=True)
+    if not scored.is_own and any(_has_trained_on(trained, each) for trained, each in pairs):
+        problem = f"They have trained on rows of {scored.title}. Give rows that are new to them."
+        findings.fail("trained_on_held_out", str(refusal(first.opened, problem)))
+    return for_each
+
+
+def _has_trained_on(trained: Trained, scored: EvalData) -> bool:
+    known = WarmStart(trained.run.folder).rows
+    for data in named_sets(scored.split, scored.data).values():
+        rows = TrainedRows.of(Splits(data, preprocessing=trained.preprocessing), None)
+        if known and rows and known.among(rows.digests).any():
+            return True
+    return False
 
 
 def choose_data(trained: Trained, split: str | None) -> EvalData:
@@ -141,6 +237,14 @@ def choose_data(trained: Trained, split: str | None) -> EvalData:
     return _other_data_set(trained, split)
 
 
+def _built_data(trained: Trained, config: Config) -> BuiltData:
+    """What the `data` section builds. Runs that would build the same share it, as in a sweep."""
+    settings, old = config.settings, WarmStart.of(config)
+    data = trained.run.reachable(trained.opened.config).settings.data
+    inputs = [data, settings.split.seed, settings.trainer.threads, old and old.encoding.stored]
+    return trained.opened.shared.once("data", inputs, partial(build_data, config))
+
+
 def _returns_splits(reader: str) -> bool:
     """Whether the reader returns `Splits`, and so would fit a new encoding, not use the run's."""
     returned = getattr(locate(reader, "data._target_"), "__annotations__", {}).get("return")
@@ -160,7 +264,7 @@ def _own_split(trained: Trained, split: str | None) -> EvalData:
         )
     split = split or has[0]
     try:
-        splits = same_data.read_again(trained.run, trained.config)
+        splits = same_data.read_again(trained.run, trained.config, partial(_built_data, trained))
     except DataError as error:
         raise DataError(
             f"{error}\nThe run's {split} split is made from its data. If that has moved, say "
@@ -184,7 +288,7 @@ def _moved_split(trained: Trained, split: str) -> EvalData | None:
     if "processes" in run.record["data"]:
         return None
     try:
-        splits = same_data.read_again(run, config)
+        splits = same_data.read_again(run, config, partial(_built_data, trained))
     except UserError:
         return None
     is_same = split in splits and same_data.is_same_data(run, config, splits)
@@ -223,14 +327,26 @@ def _other_file(trained: Trained, split: str | None, keys: list[str]) -> EvalDat
         if name not in _FILE_KEYS and not (name in _RESTATED_KEYS and value == stored.get(name))
     }
     path = Path(str(opened.config.settings.data[key])).expanduser()
-    data = trained.file_reader("Scoring a file").with_options(**options).labelled(path)
-    return EvalData(split or _FILE_KEYS[key] or "val", data, f"all of {path}")
+    reader = trained.file_reader("Scoring a file").with_options(**options)
+    encoding = [trained.inputs, trained.config.settings.facts.outputs, options]
+    data = opened.shared.once("file", [path, encoding], partial(reader.labelled, path))
+    digest = partial(opened.shared.once, "digest", path, partial(_digest_of_files, path, options))
+    return EvalData(split or _FILE_KEYS[key] or "val", data, f"all of {path}", digest=digest)
+
+
+def _digest_of_files(path: Path, options: Mapping[str, object]) -> str:
+    found = (file for each in matches(path) for file in (each, *each.rglob("[!.]*")))
+    return _data_id(digest_files(sorted(filter(Path.is_file, found))), options)
+
+
+def _data_id(content: str, options: Mapping[str, object]) -> str:
+    return hashlib.sha256(repr([content, sorted(options.items())]).encode()).hexdigest()
 
 
 def _other_data_set(trained: Trained, split: str | None) -> EvalData:
     config = trained.config
     check_arguments(config, ("data",))
-    splits, label = read_data(config, {})[0], config.label("data")
+    splits, label = read_data(config, {}, _built_data(trained, config))[0], config.label("data")
     has = [name for name in ("val", "test") if name in splits]
     if has and split not in (None, *has):
         raise ConfigError(f"This data has no {split} split. Use --split {has[0]}.")
@@ -243,7 +359,9 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
                 f"{label} is scaled or encoded in its own way, not as the run's training data was. "
                 "Score a file with data.path=FILE, which is read as in training.",
             )
-    return EvalData(split, data, f"the {split} split of {label}" if has else f"all of {label}")
+    title = f"the {split} split of {label}" if has else f"all of {label}"
+    options = trained.opened.data_options | {"": title}
+    return EvalData(split, data, title, digest=lambda: _data_id(fingerprint(splits), options))
 
 
 def _with_run_classes(data: Data, theirs: list[str] | None, trained: Trained) -> Data:

@@ -1,10 +1,9 @@
 """runner explain: which columns a model relies on, and where it goes wrong."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -17,16 +16,15 @@ from runner.common.tensors.devices import autocast, to_device
 from runner.common.types import Batch, Data
 from runner.data.array_data import ArrayData, as_arrays
 from runner.data.preprocessing import InputColumn
-from runner.data.splits import Splits, named_sets
+from runner.data.splits import named_sets
 from runner.display.explanation import show_explanation
 from runner.display.output import Output
-from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, RunnerError, did_you_mean, warn
 from runner.experiment.assembly.classes import positive_id
-from runner.experiment.assembly.data import make_loaders
 from runner.experiment.provenance.record import input_paths
-from runner.inference.evaluate import check_split, choose_data
-from runner.inference.load import Trained, load
+from runner.inference.averaging import aligned_batches, load_members, weights_title
+from runner.inference.evaluate import check_split, choose_for_each
+from runner.inference.load import Trained
 from runner.inference.reopen import Reopened
 from runner.store import explanation as stored
 from runner.store.explanation import Bin, Explanation, Importances, Scores, Segment, Threshold
@@ -69,22 +67,25 @@ def explain(
     check_split(split)
     if repeats is not None and repeats < 1:
         raise ConfigError(f"repeats must be at least 1, not {repeats}.")
-    trained = load(opened)
-    preprocessing, scorer = trained.preprocessing, _RowScorer(trained, label)
-    scored = choose_data(trained, split)
-    name, data = next(iter(named_sets(scored.split, scored.data).items()))
-    arrays = as_arrays(data)
-    columns = (preprocessing.input_columns if preprocessing else None) or []
-    types = {column.name: column.type for column in columns}
+    members = load_members(opened)
+    trained, scorer = members[0], _RowScorer(members, label)
+    scored, *_ = for_each = choose_for_each(members, split)
+    name = next(iter(named_sets(scored.split, scored.data)))
+    data = [named_sets(each.split, each.data)[name] for each in for_each]
+    arrays = as_arrays(data[0])
+    types = {column.name: column.type for column in _input_columns(trained)}
     groups = _segments(arrays, by, types)  # Catch a misspelt column before the slow work.
     notes, importance = list(trained.notes), None
     with rng.fork_rng(rng.derive_seed(trained.config.settings.seed, "evaluate"), trained.device):
         found = scorer.all_outcomes(data)
-        if arrays is not None and (features := _feature_groups(arrays, columns)):
+        tables = list(map(_Table.of, members, data)) if arrays is not None else []
+        if tables and all(each.features for each in tables):
             with output.spinner("Shuffling columns") as show:
-                importance = _importances(scorer, arrays, features, repeats, show)
+                importance = _importances(scorer, tables, repeats, show)
         else:
             notes.append("Importance is left out: it needs a table's columns, or a short vector.")
+    if members[1:]:
+        notes.append(f"The weights are the {weights_title(members)}.")
     if scorer.class_weights is not None:
         notes.append(
             "It was trained with class weights, so its probabilities overstate the heavier "
@@ -149,11 +150,12 @@ class _Outcomes:
 
 
 class _RowScorer:
-    """Runs the model on labelled batches. `label` is the one class, label or target to look at."""
+    """Runs a model, or averages folds. `label` is the one class, label or target to look at."""
 
-    def __init__(self, trained: Trained, label: str | None) -> None:
-        self.trained, self.label = trained, label
-        self.decoder = decoder = trained.make_decoder()
+    def __init__(self, members: Sequence[Trained], label: str | None) -> None:
+        self.members, self.trained, self.label = members, members[0], label
+        self.decoders = [each.make_decoder() for each in members]
+        decoder = self.decoders[0]
         if decoder.kind is None or decoder.gives_sequences:
             raise ConfigError(_UNSUPPORTED)
         self.kind: stored.Kind = decoder.kind
@@ -175,22 +177,21 @@ class _RowScorer:
     def in_metric(self, mean_loss: float) -> float:
         return max(mean_loss, 0) ** 0.5 if self.kind == "numbers" else mean_loss
 
-    def all_outcomes(self, data: Data) -> _Outcomes:
-        trained = self.trained
-        loaders = make_loaders(Splits(None, val=data), trained.config, trained.device, Ranks())
-        with closing(loaders["val"]) as loader:
-            parts = [self.outcomes(batch) for batch, rows in loader.micro_batches(0) if rows]
+    def all_outcomes(self, data: Sequence[Data]) -> _Outcomes:
+        parts = list(map(self.outcomes, aligned_batches(self.members, data)))
         if not any(part.weight.any() for part in parts):
             raise DataError("No row counts: each has the weight 0, or a label that is ignored.")
         return _Outcomes(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
 
-    def outcomes(self, batch: Batch, as_trained: bool = False) -> _Outcomes:
-        """With `as_trained`, classes count by the weights that the training loss gave them."""
-        device, decoder = self.trained.device, self.decoder
-        inputs, target, weight = batches.unpack(to_device(batch, device))
-        with torch.no_grad(), autocast(self.trained.config.settings.trainer.precision, device):
-            output = decoder.run_model(self.trained.model, inputs)
-        values = decoder.values(output)
+    def outcomes(self, same_rows: Sequence[Batch], as_trained: bool = False) -> _Outcomes:
+        """Takes a batch for each member. With `as_trained`, the loss's class weights count."""
+        device, answers = self.trained.device, []
+        for member, decoder, batch in zip(self.members, self.decoders, same_rows, strict=True):
+            inputs, target, weight = batches.unpack(to_device(batch, device))
+            with torch.no_grad(), autocast(member.config.settings.trainer.precision, device):
+                output = decoder.run_model(member.model, inputs)
+            answers.append(decoder.values(output))
+        values = np.mean(answers, axis=0)
         if values.ndim != 2 or not isinstance(target, torch.Tensor):
             raise ConfigError(_UNSUPPORTED)
         if not np.isfinite(values).all():
@@ -257,6 +258,33 @@ class _RowScorer:
         return scores
 
 
+class _Table(NamedTuple):
+    """The rows as one member encodes them."""
+
+    data: ArrayData
+    features: dict[str, slice]
+
+    @classmethod
+    def of(cls, trained: Trained, data: Data) -> Self:
+        arrays = as_arrays(data)
+        assert arrays is not None
+        return cls(arrays, _feature_groups(arrays, _input_columns(trained)))
+
+    def batch(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(part for part in batches.unpack(self.data.take(rows)) if part is not None)
+
+    def mixed(self, batch: Batch, others: Batch, column: str) -> Batch:
+        """A copy of the batch, with that column from the other rows."""
+        inputs = batch[0].clone()
+        if features := self.features.get(column):
+            inputs[:, features] = others[0][:, features]
+        return inputs, *batch[1:]
+
+
+def _input_columns(trained: Trained) -> Sequence[InputColumn]:
+    return (trained.preprocessing.input_columns if trained.preprocessing else None) or []
+
+
 def _feature_groups(data: ArrayData, columns: Sequence[InputColumn]) -> dict[str, slice]:
     """Each column's features. Empty unless a row is one vector."""
     inputs = batches.unpack(data.take(torch.arange(1)))[0]
@@ -270,29 +298,28 @@ def _feature_groups(data: ArrayData, columns: Sequence[InputColumn]) -> dict[str
 
 def _importances(
     scorer: _RowScorer,
-    data: ArrayData,
-    groups: Mapping[str, slice],
+    tables: Sequence[_Table],
     repeats: int | None,
     show: Callable[[str], None],
 ) -> Importances | None:
     """How much the loss grows as each column is shuffled among the rows. None if no row counts."""
     shuffler = rng.generator(scorer.trained.config.settings.seed, "explain")
-    rows = torch.randperm(len(data), generator=shuffler)[:_MOST_ROWS].sort().values
+    groups = list(dict.fromkeys(column for table in tables for column in table.features))
+    rows = torch.randperm(len(tables[0].data), generator=shuffler)[:_MOST_ROWS].sort().values
     repeats = repeats or min(_MOST_REPEATS, -(-_MOST_ROWS // len(rows)))
     orders = [rows[torch.randperm(len(rows), generator=shuffler)] for _ in range(repeats)]
     parts = []
     for first in range(0, len(rows), _BATCH_ROWS):
         some = slice(first, first + _BATCH_ROWS)
-        inputs, target, weight = batches.unpack(data.take(rows[some]))
-        labels = (target,) if weight is None else (target, weight)
-        plain = scorer.outcomes((inputs.clone(), *labels), as_trained=True)
+        same_rows = [table.batch(rows[some]) for table in tables]
+        plain = scorer.outcomes([(x.clone(), *rest) for x, *rest in same_rows], as_trained=True)
         growth = np.zeros((len(plain), len(groups)))
         for repeat, order in enumerate(orders):
-            others = batches.unpack(data.take(order[some]))[0]
-            for place, features in enumerate(groups.values()):
-                mixed = inputs.clone()
-                mixed[:, features] = others[:, features]
-                loss = scorer.outcomes((mixed, *labels), as_trained=True).loss
+            others = [table.batch(order[some]) for table in tables]
+            for place, column in enumerate(groups):
+                each = zip(tables, same_rows, others, strict=True)
+                mixed = [table.mixed(own, other, column) for table, own, other in each]
+                loss = scorer.outcomes(mixed, as_trained=True).loss
                 growth[:, place] += ((loss - plain.loss) * plain.weight).sum(1) / repeats
             show(f"{(first + len(plain) * (repeat + 1) / repeats) / len(rows):.0%}")
         parts.append((plain.weight.sum(1), (plain.loss * plain.weight).sum(1), growth))

@@ -18,13 +18,21 @@ from runner.common.failures import user_frames
 from runner.common.files.json_files import FORMAT, to_json
 from runner.common.files.paths import refuse_foreign
 from runner.common.tensors import rng
+from runner.common.types import ModelOutput
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, RunnerError, UserError, import_extra
 from runner.experiment.model_files import TensorSpec
 from runner.experiment.saved import SavedRun
+from runner.inference.averaging import (
+    load_members,
+    mean_output,
+    refusal,
+    require_mean_output,
+    weights_title,
+)
 from runner.inference.exporters import Exporter, format_by_suffix
-from runner.inference.load import Trained, load
+from runner.inference.load import Trained
 from runner.inference.output_files import DESCRIPTION_MARK, checked_output, staging
 from runner.inference.reopen import Reopened
 from runner.tasks import Decoder, batches
@@ -70,6 +78,7 @@ class GraphExporter(Exporter):
     """A file made from the model's graph. It is kept only if it gives the model's outputs."""
 
     writes_file = True
+    averages_folds = True
 
     @abstractmethod
     def write(
@@ -90,8 +99,10 @@ class GraphExporter(Exporter):
 
     def export(self, opened: Reopened, output: Output) -> dict[str, object]:
         options, path = self.options, self._checked_path(opened.run)
+        for fold in opened.folds:
+            self._checked_path(fold.run)
         self.require_libraries()
-        trained = load(opened, PLAIN_CPU)
+        trained, *folds = members = load_members(opened, PLAIN_CPU)
         decoder = trained.make_decoder()
         if decoder.export_problem:
             raise ConfigError(decoder.export_problem)
@@ -99,13 +110,20 @@ class GraphExporter(Exporter):
         if may_mean_folder and hasattr(trained.model, "save_pretrained"):
             advice = "For a folder for transformers, add --format hf."
             output.note(f"{options.file} will be a pt2 file. {advice}")
-        model = _Exportable(trained, decoder, options.predictions).eval().requires_grad_(False)
+        model = _Exportable(trained, decoder, options.predictions)
+        model.others.extend(_Exportable(each, each.make_decoder(), True) for each in folds)
+        model.eval().requires_grad_(False)
         with rng.fork_rng(0):
             example = model.example(3, {})
+            if folds:
+                _require_same_inputs(members)
+                require_mean_output(trained, decoder, model.own_output(*example))
             outputs = model.outputs(*example)
             program, free = capture(model, example, model.varying)
             signature = _signature(model.specs, free, outputs)
             description = describe(trained, self.name, signature, decoder, options.predictions)
+            if folds:
+                description["averaged"] = [each.run.record["id"] for each in members]
             with staging(path, opened.run) as made:
                 reader = trained.preprocessing
                 steps = reader.export(made) if reader else _NO_PREPROCESSING
@@ -117,7 +135,7 @@ class GraphExporter(Exporter):
                 Path(f"{made}.json").write_text(to_json(description) + "\n", encoding="utf-8")
         trained.show_notes(output)
         summary = {
-            "weights": trained.title,
+            "weights": weights_title(members),
             "takes": listed(signature["inputs"]),
             "gives": f"{listed(signature['outputs'])}\n{description['output_is']}",
             "checked": f"batches of {', '.join(map(str, CHECKED_BATCHES))}: "
@@ -300,6 +318,8 @@ class _Exportable(nn.Module):
         self.model, self.decoder, self.predictions = trained.model, decoder, predictions
         self.specs, by_keyword = trained.model_inputs("runner export")
         self.keywords = list(self.specs) if by_keyword else None
+        self.others = nn.ModuleList()
+        """The other folds, whose predictions are averaged with this model's."""
         reader = trained.preprocessing
         self.scale = reader.first_layer() if reader else None
         # Besides the batch size, the length of text may vary, and so may what `collate` pads.
@@ -314,14 +334,30 @@ class _Exportable(nn.Module):
         inputs = [random_input(name, spec, rows, shorter) for name, spec in self.specs.items()]
         return tuple(map(self.scale.inverse, inputs) if self.scale else inputs)
 
-    def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
+    def own_output(self, *inputs: Tensor) -> ModelOutput:
         inputs = tuple(map(self.scale, inputs)) if self.scale else inputs
         given = inputs if self.keywords is None else dict(zip(self.keywords, inputs, strict=True))
-        return self.decoder.exported(batches.call(self.model, given), self.predictions)
+        return batches.call(self.model, given)
+
+    def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
+        others = [fold(*(tensor.clone() for tensor in inputs)) for fold in self.others]
+        output = self.own_output(*inputs)
+        output = mean_output(self.decoder, output, others) if others else output
+        return self.decoder.exported(output, self.predictions)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         outputs = tuple(self.outputs(*inputs).values())
         return outputs if len(outputs) > 1 else outputs[0]
+
+
+def _require_same_inputs(members: Sequence[Trained]) -> None:
+    """Raise unless the folds take the same tensors. A scaling may differ if the file holds it."""
+    readers = [each.preprocessing for each in members]
+    if all(reader and reader.first_layer() for reader in readers):
+        return
+    if any(each.inputs["settings"] != members[0].inputs["settings"] for each in members):
+        problem = "Each has its own preprocessing, so they can't share this file's inputs."
+        raise refusal(members[0].opened, f"{problem} For a table, --raw exports their mean.")
 
 
 def _is_free(size: object) -> bool:

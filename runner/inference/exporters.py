@@ -48,7 +48,7 @@ class Exporter(ABC):
     takes_threshold: ClassVar[bool] = False
     """Whether the exported model gives labels, so that `--threshold` has a meaning."""
     averages_folds: ClassVar[bool] = False
-    """Whether the exporter needs the other folds of a cross-validated sweep, in `opened.folds`."""
+    """Whether it exports the mean of a cross-validated sweep's folds, from `opened.folds`."""
 
     def __init__(self, name: str, options: ExportOptions) -> None:
         self.name, self.options = name, options
@@ -59,6 +59,15 @@ class Exporter(ABC):
 
         `load.load(opened)` builds the model, and `output_files.checked_output` checks a path.
         """
+
+    def checked_export(self, opened: Reopened, output: Output) -> dict[str, object]:
+        """`export`, unless that would give one fold where `runner predict` averages them."""
+        from runner.inference.averaging import is_averaged, refusal
+        from runner.inference.load import load
+
+        if opened.folds and not self.averages_folds and is_averaged(load(opened)):
+            raise refusal(opened, f"The format {self.name} holds only one model.")
+        return self.export(opened, output)
 
 
 def formats() -> dict[str, plugins.Extension]:

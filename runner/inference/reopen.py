@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar, cast
 
 from runner.common import findings
 from runner.common.secrets import is_credential
@@ -25,6 +26,7 @@ from runner.experiment.provenance.trust import granted
 from runner.experiment.saved import SavedRun
 from runner.results.find import find_folds, find_run
 
+T = TypeVar("T")
 _COMPUTE_SETTINGS = (
     *("trainer.device", "trainer.threads", "trainer.precision", "trainer.tf32"),
     *("trainer.channels_last", "loader.pack", "loader.batch_size", "loader.eval_batch_size"),
@@ -48,6 +50,23 @@ _NO_EFFECT_ON_ANSWERS = (
 )
 
 
+class Shared:
+    """What one run leaves for the next in the same command. Only the latest of a kind is kept."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[str, object]] = {}
+
+    def once(self, kind: str, inputs: object, make: Callable[[], T]) -> T:
+        """What `make` gives, unless it was last called for the same `inputs`."""
+        if kind not in self._latest or self._latest[kind][0] != repr(inputs):
+            self._latest.pop(kind, None)  # Free it first: it may be a whole data set.
+            self._latest[kind] = repr(inputs), make()
+        return cast(T, self._latest[kind][1])
+
+    def forget(self) -> None:
+        self._latest.clear()
+
+
 @dataclass
 class Reopened:
     """A stored run, with one command's overrides and choice of weights."""
@@ -62,6 +81,7 @@ class Reopened:
     """best or last. None takes the best, or the last if the run has no best."""
     folds: list["Reopened"] = field(default_factory=list)
     """The other trials of a cross-validated setting, if the command averages them."""
+    shared: Shared = field(default_factory=Shared)
 
     @property
     def data_options(self) -> dict[str, object]:
@@ -93,22 +113,30 @@ def using_run(
     trust: bool,
     config_dir: ConfigDirs = None,
     imports: Sequence[str] | None = None,
-    with_folds: bool = False,
+    shared: Shared | None = None,
 ) -> Iterator[Reopened]:
-    """The run, or a sweep's best trial. Inside, imports find the code that trained its weights."""
+    """The run, or a sweep's best trial or folds. Inside, imports find the code that trained it."""
+    shared = shared or Shared()
     weights = weights and str(weights)  # The command line gives an enum.
     with granted(trust), findings.allow(*allowed_by(overrides), say=output.note):
-        folds = find_folds(str(name)) if with_folds else []
+        folds = find_folds(str(name))
         run, *rest = map(open_run, folds or [find_run(str(name), output.note)])
         output.hide_environment(run.config.environment)
         version = versions.of_weights(run, weights)
-        in_its_code = versions.code_context(run, version, new_code, output.note)
-        with in_its_code():
+
+        def other_code() -> Callable[[], AbstractContextManager[None]]:
+            shared.forget()  # The data that was read so far came from the earlier code.
+            return versions.code_context(run, version, new_code, output.note)
+
+        code = [version and version["digest"], run.record["workdir"], run.config.edition]
+        with shared.once("code", [*code, run.distrust], other_code)():
             if not new_code:
                 versions.require_for_folds(rest, weights)
             import_modules(imports)
             opened = reopen(run, overrides, command, weights, config_dir)
             opened.folds = [reopen(fold, overrides, command, weights, config_dir) for fold in rest]
+            for each in (opened, *opened.folds):
+                each.shared = shared
             yield opened
 
 

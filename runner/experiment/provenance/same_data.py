@@ -4,7 +4,7 @@ A resume, a rerun, a repeated command, `eval` and a sweep all ask here.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from runner.config.imports import make_importable
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import RunnerWarning
-from runner.experiment.assembly.data import RunData, make_loaders, read_data
+from runner.experiment.assembly.data import BuiltData, RunData, build_data, make_loaders, read_data
 from runner.experiment.assembly.facts import with_open_facts, with_task_fact
 from runner.experiment.assembly.training import check_arguments
 from runner.experiment.model_files import from_run_folder
@@ -57,11 +57,13 @@ def matches_record(
     return is_same and probes_agree(recorded["probes"], splits, loader, epoch, batches_done)
 
 
-def read_again(run: SavedRun, config: Config) -> Splits:
+def read_again(
+    run: SavedRun, config: Config, build: Callable[[Config], BuiltData] = build_data
+) -> Splits:
     check_arguments(config, ("data",))
     # Training has already judged this data.
     with warnings.catch_warnings(action="ignore", category=RunnerWarning), findings.recording():
-        return read_data(config, run.split_rows())[0]
+        return read_data(config, run.split_rows(), build(config))[0]
 
 
 def is_same_data(run: SavedRun, config: Config, splits: Splits) -> bool:
