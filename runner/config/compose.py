@@ -14,6 +14,7 @@ from hydra.core.override_parser import types as hydra_types
 from hydra.errors import HydraException, MissingConfigException
 
 from runner.common import plugins, trees
+from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import Tree, copy_tree, is_within, lookup, subtree
 from runner.common.words import override as as_pasted
 from runner.config import foreign, hydra_compat, layers, limits, schema, structured
@@ -106,6 +107,8 @@ class Composer:
         choosing, setting = self._partition(overrides)
         if task := self._task_of_model(choosing, setting):
             choosing += parse_overrides([f"task={task}"])
+        elif task := self._task_of_subclass(choosing, setting):
+            choosing += parse_overrides([f"+task={task}"])  # The `+` keeps a file's `task` section.
         merged = self._from_files(choosing)
         try:
             if not merged.refused:
@@ -139,6 +142,25 @@ class Composer:
             return None
         choosers = cast(Iterator[TaskChooser], plugins.active("task_choosers"))
         return next(filter(None, (choose(model) for choose in choosers)), None)
+
+    def _task_of_subclass(self, choosing: list[Override], setting: list[Override]) -> str | None:
+        """The option of the plug-in's task that the user's extends, for its evaluators."""
+        merged = self._from_files(choosing)
+        typed = {override.key: override.value for override in setting}
+        is_own = "task._target_" in {*typed, *merged.config.origins}
+        if not (self._keeps_arguments and is_own) or merged.has_chosen_task:
+            return None
+        make_importable()
+        try:
+            target = typed.get("task._target_", lookup(merged.config.tree, "task._target_"))
+            bases = cast(type, locate(target, "task._target_")).__mro__
+        except Exception:  # Building the task reports the error.
+            return None
+        names = {each.target: name for name, each in plugins.extensions("tasks").items()}
+        files = (file for folder in plugins.conf_folders() for file in folder.glob("task/*.yaml"))
+        options = {read_yaml(file).get("_target_"): file.stem for file in files}
+        known = (names.get(f"{base.__module__}:{base.__name__}") for base in bases)
+        return next(filter(None, (options.get(f"runner.tasks.{name}") for name in known)), None)
 
     def _all_problems(self, merged: _Merged, setting: list[Override]) -> ConfigError | None:
         """One error for all the problems of the user's files, or None if there is only one."""

@@ -190,10 +190,13 @@ class KeptFiles:
             the target read from the folder. The run's own weights are loaded afterwards.
         save_model: Writes a model's files as a run starts. Takes the folder, the model, its
             arguments, the class names and `facts.task`. Data is saved by `Preprocessing.save`.
+        labels: Takes a model's arguments, and returns the labels of its trained head, if any.
+            Readers put the data's classes in that order: see `runner.data.inherited`.
     """
 
     arguments: Callable[[Path, Arguments], Arguments]
     save_model: Callable[[Path, nn.Module, Arguments, list[str], str], None] | None = None
+    labels: Callable[[Arguments], list[str]] | None = None
 
     def __call__(self, factory: _Factory) -> _Factory:
         setattr(factory, "kept_files", self)  # noqa: B010

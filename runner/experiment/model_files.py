@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.files.atomic import writing
+from runner.common.files.json_files import read_json
 from runner.common.tensors.containers import outline
 from runner.common.trees import escaped
 from runner.common.types import Batch
 from runner.config import Config
+from runner.config.arguments import parameters_of
 from runner.config.imports import locate
+from runner.config.instantiate import Builder
 from runner.config.settings import Node
 from runner.data.preprocessing import KeptFiles, StoredPreprocessing, store_preprocessing
 from runner.data.splits import Splits
@@ -71,8 +74,21 @@ def from_run_folder(config: Config, folder: RunFolder) -> Config:
         node = getattr(config.settings, section)
         if kept := _kept_files(node):
             arguments = kept.arguments(place, node)
-            changes |= {f"{section}.{name}": escaped(value) for name, value in arguments.items()}
+            # A subclass inherits `kept_files`, but may have a constructor of its own.
+            parameters, takes_any = parameters_of(Builder(config).target(section, node))
+            taken = (name for name in arguments if takes_any or name in parameters)
+            changes |= {f"{section}.{name}": escaped(arguments[name]) for name in taken}
     return config.changed(changes)
+
+
+def trained_labels(config: Config) -> list[str]:
+    """The labels of the head that the model comes with. Once a run exists, they are its own."""
+    kept = _kept_files(config.settings.model)
+    if not (kept and kept.labels):
+        return []
+    if config.folder and (file := RunFolder(config.folder).preprocessing).exists():
+        return read_json(file).get("classes") or []
+    return kept.labels(config.settings.model)
 
 
 def _kept_files(node: Node) -> KeptFiles | None:

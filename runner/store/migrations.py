@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-DEFAULTS = 3
+DEFAULTS = 4
 """The edition of the built-in defaults. run.json and sweep.json record it."""
 
 
@@ -49,6 +49,7 @@ class OldDefault(NamedTuple):
 
 
 _TABLE = "runner.domains.tables.reader.load_table"
+_HF = "runner.integrations.hf.model.load_model"
 _GPT = "runner.domains.language.gpt.GPT"
 _OLD_DEFAULTS = (
     OldDefault(1, "loader.shard", "never"),
@@ -65,6 +66,9 @@ _OLD_DEFAULTS = (
     OldDefault(2, "data.revision", 2, _TABLE),
     OldDefault(2, "data.rare_positive", False, _TABLE),
     OldDefault(2, "data.scale", False, "runner.data.arrays.load_arrays"),
+    OldDefault(3, "data.revision", 3, _TABLE),
+    OldDefault(3, "model.head", None, _HF),
+    OldDefault(3, "model.pad_id", None, _HF),
 )
 """The defaults that changed, oldest first. A key's first value is also what omitting it meant."""
 

@@ -26,6 +26,9 @@ mean, std, scaled(target)
     The model is to give `scaled(target)`. An export's user undoes that by `output * std + mean`.
 show_row(row, splits)
     A static method. One row of a batch as a `ShownRow`, for `runner preview`.
+fill_defaults(config)
+    Called once the task is built, to read from the run what its option would have passed: a
+    subclass may have a constructor, or an option, of its own.
 make_step(parts)
     Returns a `TrainStep` with its own `make_updates`, for more control than `fit_step` gives.
 model_inputs(batch)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from runner.common import arguments, findings
 from runner.common.artefacts import Artefact, Cell
 from runner.common.types import Batch, ModelOutput
+from runner.config import Config
 from runner.data.preprocessing import KeptFiles
 from runner.data.splits import Splits
 from runner.domains.language.token_losses import LabelledTokens, labelled_tokens
@@ -59,6 +61,10 @@ class HeldOutResult(BatchResult):
         return self.texts() if self.texts else None
 
 
+def _room_for(longest_answer: int | None) -> int:
+    return longest_answer * 5 // 4 + 4 if longest_answer else _DEFAULT_NEW_TOKENS
+
+
 def unknown_longest_answer(splits: Splits, config: object) -> None:
     """`facts.longest_answer` for data whose reader doesn't give it. The task then has a default."""
 
@@ -94,11 +100,19 @@ class Generative(Task, SplitEvents, ABC):
     ) -> None:
         super().__init__(loss, val_loss, ema=ema, val_model=val_model)
         options = {name: value for name, value in (generate or {}).items() if value is not None}
-        default = longest_answer * 5 // 4 + 4 if longest_answer else _DEFAULT_NEW_TOKENS
-        most = options.setdefault("max_new_tokens", default)
+        self._has_own_limit = "max_new_tokens" in options
+        most = options.setdefault("max_new_tokens", _room_for(longest_answer))
         self.most_new_tokens = arguments.whole_number("task.generate.max_new_tokens", most)
         self.generator, self.longest_answer = Generator(tokenizer, options), longest_answer
         self._samples: list[list[Cell]] = []
+
+    def fill_defaults(self, config: Config) -> None:
+        self.generator.source = self.generator.source or config.settings.model.get("hf_processor")
+        if self.longest_answer is None and "longest_answer" not in config.settings.task:
+            self.longest_answer = cast("int | None", config.facts.get("longest_answer"))
+            if not self._has_own_limit:
+                self.most_new_tokens = _room_for(self.longest_answer)
+                self.generator.options["max_new_tokens"] = self.most_new_tokens
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         super().prepare(model, device)

@@ -25,6 +25,7 @@ from runner.distributed.ranks import Ranks, with_group_if_needed
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.experiment.assembly.facts import count_classes, task_class
 from runner.experiment.assembly.warm_start import WarmStart
+from runner.experiment.model_files import trained_labels
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
@@ -64,11 +65,13 @@ class BuiltData(NamedTuple):
 
 def build_data(config: Config) -> BuiltData:
     """Call the `data` section's `_target_`."""
-    old = WarmStart.of(config)
+    old, head = WarmStart.of(config), trained_labels(config)
+    if len(head) > 1 and getattr(task_class(config), "has_positive_class", False):
+        head = head if config.facts.get("outputs") else []  # A new run chooses its positive class.
     with (
         findings.recording() as found,
         collecting_source_files() as files,
-        inherited.offering(old.encoding if old else None),
+        inherited.offering(old.encoding if old else None, head),
         readers_as_in(config.edition, config.settings.data),
     ):
         built = with_group_if_needed(partial(_build_data, config))

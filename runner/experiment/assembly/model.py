@@ -128,6 +128,8 @@ def _build_task(config: Config, counter: Counter) -> Task:
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
     task.counter = counter
+    if fill_defaults := getattr(task, "fill_defaults", None):
+        fill_defaults(config)
     if transform := config.settings.facts.target_transform:
         if not hasattr(task, "log_scale"):
             raise ConfigError("data.target_transform needs task=regression, or a subclass of it.")

@@ -25,9 +25,9 @@ from runner.inference.load import load
 from runner.inference.output_files import scratch_folder
 from runner.inference.reopen import Reopened
 from runner.integrations.hf.export_checks import Opening, example_inputs, outputs_of
-from runner.integrations.hf.hub import quietly
-from runner.integrations.hf.lora import FrozenBase, has_adapter, unwrapped
-from runner.integrations.hf.model import BASE_FILE
+from runner.integrations.hf.hub import base_of, quietly
+from runner.integrations.hf.lora import FrozenBase, has_adapter, merged, unwrapped
+from runner.integrations.hf.model import BASE_FILE, FIRST_ADAPTER
 from runner.integrations.hf.model_card import model_card
 
 if TYPE_CHECKING:
@@ -111,7 +111,9 @@ class FolderExporter(Exporter):
             opened.run.folder.pretrained,
         )
         if kept.is_dir():
-            shutil.copytree(kept, folder, ignore=shutil.ignore_patterns(BASE_FILE, _CONFIG))
+            shutil.copytree(
+                kept, folder, ignore=shutil.ignore_patterns(BASE_FILE, FIRST_ADAPTER, _CONFIG)
+            )
         folder.mkdir(exist_ok=True)
         if not base:  # The config tells AutoTokenizer which class to use.
             inner.config.to_json_file(folder / _CONFIG)
@@ -137,7 +139,7 @@ class FolderExporter(Exporter):
                 _save_adapter(model, base, folder)
             else:
                 if has_adapter(model):
-                    inner = model.merge_and_unload()
+                    inner = merged(model)
                     found, advice = outputs_of(inner, inputs), "Export it with --adapter."
                     openings[0].compare(found, is_coarse, "with its adapter merged", advice)
                 _save_whole(inner, folder, generation)
@@ -184,6 +186,11 @@ class FolderExporter(Exporter):
             return None
         if not (has_adapter(model) and (base := FrozenBase.of(model))):
             raise ConfigError("--adapter needs a run that trained one, on a pretrained model.")
+        if base_of(base.name):
+            raise ConfigError(
+                "This adapter was trained on top of another, so it can't be used alone. Export the "
+                "whole model, with --format hf."
+            )
         return base.name
 
 
@@ -220,8 +227,13 @@ def _save_adapter(model: nn.Module, base: str, folder: Path) -> None:
     model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
     # Beside the adapter, a config would make transformers look for the whole model there.
     config = copy.deepcopy(unwrapped(model).config)
-    vars(config).pop("quantization_config", None)  # It would say that the base's files are so.
+    if _is_quantised_on_loading(unwrapped(model)):
+        del config.quantization_config  # It would say that the base's files are so.
     config.save_pretrained(folder / "config")
+
+
+def _is_quantised_on_loading(model: PreTrainedModel) -> bool:
+    return getattr(model, "is_quantized", False) and not model.hf_quantizer.pre_quantized
 
 
 def _loading_code(
@@ -244,6 +256,9 @@ def _loading_code(
         more += (
             f", config=transformers.AutoConfig.from_pretrained(FOLDER, subfolder='config'{trust})"
         )
+        if _is_quantised_on_loading(model):
+            own = model.config.quantization_config
+            more += f", quantization_config=transformers.{type(own).__name__}(**{own.to_dict()})"
         if model.can_generate():
             more += ", generation_config=transformers.GenerationConfig.from_pretrained(FOLDER)"
     call = f"{module}.{opener}.from_pretrained(FOLDER{more})"

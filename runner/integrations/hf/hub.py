@@ -1,10 +1,11 @@
 """Loading from the Hugging Face hub or a folder: names, messages, and lazy reading for FSDP."""
 
 import importlib
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from safetensors import safe_open
@@ -15,6 +16,7 @@ from runner.common.types import Batch
 from runner.errors import ConfigError, RunnerError, import_extra
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 
+ADAPTER_FILE = "adapter_config.json"
 _NO_BAR = {"disable": True}
 
 
@@ -27,6 +29,11 @@ class TransformersSupport(ModelTransform[None]):
     def set_up(self, context: ModelContext) -> None:
         if caches := sys.modules.get("transformers.cache_utils"):
             context.cache_types += (caches.Cache,)
+        for module in context.model.modules():
+            # On some CPUs, bitsandbytes would repack 4-bit weights at the first evaluation, for a
+            # kernel that rounds to bf16 and has no gradient.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def resolve_source(source: str) -> tuple[str, dict[str, str]]:
@@ -37,6 +44,40 @@ def resolve_source(source: str) -> tuple[str, dict[str, str]]:
         raise ConfigError(f"model.name is {source}, but there is no such folder.")
     name, _, revision = source.partition("@")
     return name, {"revision": revision} if revision else {}
+
+
+def file_of(source: str, file: str) -> Path:
+    """A file of a folder, which may not exist, or one that is downloaded from the hub."""
+    name, options = resolve_source(source)
+    if Path(name).is_dir():
+        return Path(name, file)
+    return Path(import_extra("huggingface_hub", "hf").hf_hub_download(name, file, **options))
+
+
+def base_of(source: str) -> str | None:
+    """The base model of a peft adapter, or None if `source` is no adapter."""
+    folder = Path(resolve_source(source)[0])
+    with loading_from(source, "config"):
+        file = folder / ADAPTER_FILE if folder.is_dir() else _adapter_on_hub(source)
+        if not (file and file.is_file()):
+            return None
+        settings = json.loads(file.read_bytes())
+        name, revision = settings.get("base_model_name_or_path") or "", settings.get("revision")
+    if name and (found := next(filter(Path.is_dir, (Path(name), folder.parent / name)), None)):
+        return str(found)
+    if not name or name.startswith(("/", ".")) or name.count("/") > 1:
+        raise ConfigError(
+            f"{source} is an adapter for {name!r}, but there is no such folder. Correct "
+            f"base_model_name_or_path in {file}."
+        )
+    return f"{name}@{revision}" if revision else name
+
+
+@cache
+def _adapter_on_hub(source: str) -> Path | None:
+    name, options = resolve_source(source)
+    found = import_extra("transformers.utils", "hf").find_adapter_config_file(name, **options)
+    return found and Path(found)
 
 
 def pinned(source: str) -> str:
@@ -74,12 +115,23 @@ def loading_from(source: str, what: str) -> Iterator[None]:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         advice = "Check model.name: a name on the hub, or a folder made by save_pretrained."
-        if what != "config":
+        if _is_from_hub(error):
+            reason = str(error).strip()[:1500]  # Its later lines say how to get access.
+            advice = "Check model.name. A gated or private model needs `hf auth login` or HF_TOKEN."
+            if import_extra("huggingface_hub", "hf").is_offline_mode():
+                advice = "HF_HUB_OFFLINE is set. Unset it to download, or name a folder."
+        elif what != "config":
             advice += " data=table needs a text model, and data=images an image model."
         if "trust_remote_code" in str(error):
             reason = "it comes with Python code of its own."
             advice = "If you trust that code, set model.trust_remote_code=true."
         raise ConfigError(f"The {what} of {source} can't be loaded: {reason}\n{advice}") from error
+
+
+def _is_from_hub(error: BaseException | None) -> bool:
+    errors = import_extra("huggingface_hub.errors", "hf")
+    kinds = (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled)
+    return error is not None and (isinstance(error, kinds) or _is_from_hub(error.__cause__))
 
 
 @contextmanager

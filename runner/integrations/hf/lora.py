@@ -5,21 +5,24 @@ from __future__ import annotations
 import hashlib
 import sys
 import warnings
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
 
-from runner.common import arguments
+from runner.common import arguments, findings
 from runner.common.tensors import deferred
 from runner.common.tensors.memory_layout import as_integers
 from runner.common.types import StateDict
 from runner.errors import ConfigError, did_you_mean, import_extra
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
+from runner.integrations.hf.hub import loading_from, pinned, quietly, resolve_source
 
 if TYPE_CHECKING:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
     from transformers import PreTrainedModel
 
 PREFIX = "base_model.model."
@@ -40,7 +43,8 @@ class Lora:
     """`model.lora`: as in peft, whose choice of `targets` for the architecture is the default."""
 
     r: int = 8
-    alpha: float = 8
+    alpha: float | None = None
+    """By default 8, or that of the adapter that is trained further."""
     dropout: float = 0.0
     targets: str | list[str] | None = None
     """The last parts of the names of the layers to adapt, or `all-linear`."""
@@ -48,41 +52,127 @@ class Lora:
     def __post_init__(self) -> None:
         arguments.whole_number("model.lora.r", self.r)
         arguments.share("model.lora.dropout", self.dropout)
-        if not self.alpha > 0:
+        if self.alpha is not None and not self.alpha > 0:
             raise ConfigError(f"model.lora.alpha must be above 0, but is {self.alpha}.")
 
 
+@dataclass
+class Adapter:
+    """The saved adapter that `model.name` names."""
+
+    source: str
+    settings: PeftConfig
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, source: str) -> Adapter:
+        peft, (name, pin) = import_extra("peft", "hf"), resolve_source(source)
+        with loading_from(source, "adapter"):
+            settings = peft.PeftConfig.from_pretrained(name, **pin)
+            return cls(source, settings, peft.load_peft_weights(name, "cpu", **pin))
+
+    def suits(self, lora: Lora, head: str) -> bool:
+        """Whether training it further gives what `model.lora` asks for."""
+        own, asked = self.settings, lora.targets
+        return (
+            own.peft_type == "LORA"
+            and (own.task_type in (None, _TASK_TYPES.get(head)) and own.r == lora.r)
+            and lora.alpha in (None, own.lora_alpha)
+            and (asked is None or set(asked) == own.target_modules)
+        )
+
+    def merged_into(self, model: PreTrainedModel) -> PreTrainedModel:
+        if self.settings.is_prompt_learning:
+            raise ConfigError(f"{self.source} is a learnt prompt, which no model can take in.")
+        whole = merged(self.load_into(_wrapped(model, replace(self.settings, task_type=None))))
+        return whole.requires_grad_()
+
+    def load_into(self, adapted: PeftModel) -> PeftModel:
+        """Load the weights. A head that the adapter lacks stays as it is."""
+        peft = import_extra("peft", "hf")
+        own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        heads = {name: weight for name, weight in own.items() if "lora_" not in name}
+        with loading_from(self.source, "adapter"):
+            missing, unknown = peft.set_peft_model_state_dict(adapted, heads | self.weights)
+        if misfits := unknown or [name for name in missing if "lora_" in name]:
+            raise ConfigError(
+                f"The adapter {self.source} doesn't fit {type(unwrapped(adapted)).__name__}, as in "
+                f"{misfits[0]}. Choose the task that it was trained for, or merge it into its base."
+            )
+        return adapted
+
+
 def add_adapter(
-    model: PreTrainedModel, lora: Lora, head: str, fresh: list[str], base: str | None
+    model: PreTrainedModel,
+    lora: Lora,
+    head: str,
+    fresh: list[str],
+    base: str | None,
+    start: Adapter | None = None,
 ) -> PeftModel:
     """Freeze the model, but for a new head and the other `fresh` tensors, which start at random.
 
     `base` names where the frozen weights came from. With None they are stored like any others.
+    The adapter `start` is trained further if it suits `lora`, and is otherwise merged in.
     """
-    peft = import_extra("peft", "hf")
-    targets = _targets(model, lora)
     whole = {name.rpartition(".")[0] for name in fresh}
     if head == "ImageClassification":
         whole.add("classifier")
-    settings = peft.LoraConfig(
-        task_type=_TASK_TYPES.get(head),
-        r=lora.r,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=targets,
-        modules_to_save=_outermost(whole) or None,
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself.
-        adapted = peft.get_peft_model(model, settings)
+    if start and start.suits(lora, head):
+        whole.update(start.settings.modules_to_save or ())
+        settings = replace(start.settings, inference_mode=False)
+    else:
+        if start:
+            findings.decide(
+                "The adapter differs from model.lora, so a new one trains on top of it."
+            )
+            model, base, start = start.merged_into(model), base and pinned(start.source), None
+        sizes = {"r": lora.r, "lora_alpha": lora.alpha or 8}
+        settings = import_extra("peft", "hf").LoraConfig(
+            target_modules=_targets(model, lora), **sizes
+        )
+    settings.task_type, settings.lora_dropout = _TASK_TYPES.get(head), lora.dropout
+    settings.modules_to_save = _outermost(whole) or None
+    adapted = _wrapped(model, settings)
+    if start:
+        start.load_into(adapted)
     for name, module in adapted.named_modules():
         if name.endswith("modules_to_save.default") and model.dtype.itemsize < 4:
             module.float().register_forward_pre_hook(_widen_inputs)
             if name.startswith(f"{PREFIX}{model.base_model_prefix}.") and "pooler" not in name:
                 module.register_forward_hook(lambda _, __, output: output.to(model.dtype))
     if base is not None:
-        FrozenBase(base).attach(adapted, _base_weights(adapted, fresh))
-    return cast("PeftModel", adapted)
+        FrozenBase(base, fresh).attach(adapted, _base_weights(adapted, fresh))
+    return adapted
+
+
+def _wrapped(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
+    with warnings.catch_warnings():
+        # peft corrects fan_in_fan_out by itself, and `merged` takes care of tied weights.
+        warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings|The PEFT config's")
+        return cast("PeftModel", import_extra("peft", "hf").get_peft_model(model, settings))
+
+
+def merged(model: nn.Module) -> PreTrainedModel:
+    """The plain transformers model that computes what `model` does. It uses `model` up."""
+    if not has_adapter(model):
+        return unwrapped(model)
+    peft, inner = import_extra("peft", "hf"), unwrapped(model)
+    if getattr(inner, "is_quantized", False):  # Quantising the sum would round the adapter away.
+        settings = model.active_peft_config
+        state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        with quietly():
+            model = _wrapped(inner := model.unload().dequantize(), settings)
+        peft.set_peft_model_state_dict(model, state)
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    uses = Counter(weights.values())
+    for name, weight in weights.items():
+        # A tied weight would take the adapter's change to its other layers too.
+        if uses[weight] > 1 and name.endswith((".base_layer.weight", ".original_module.weight")):
+            model.get_submodule(name.rpartition(".")[0]).weight = nn.Parameter(weight.data.clone())
+            for config in (inner.config, inner.config.get_text_config()):
+                config.tie_word_embeddings = False
+    return cast("PreTrainedModel", model.merge_and_unload())
 
 
 def has_adapter(model: nn.Module) -> TypeGuard[PeftModel]:
@@ -117,8 +207,8 @@ class FrozenBase:
     A weight is left out for as long as it is frozen and has the values that it came with.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name, self.digest = name, ""
+    def __init__(self, name: str, fresh: Sequence[str] = ()) -> None:
+        self.name, self.fresh, self.digest = name, fresh, ""
         self._sums: dict[str, int] = {}
 
     @staticmethod
@@ -133,6 +223,8 @@ class FrozenBase:
             with deferred.ordinary():
                 values = deferred.value_of(weight).detach().cpu().contiguous()
                 digest.update(values.view(-1).view(torch.uint8).numpy().data)
+            if scales := getattr(weight, "quant_state", None):
+                digest.update(scales.absmax.cpu().numpy().data)
         sums = {weight: _bit_sum(weight) for weight in distinct}
         self.digest, self._sums = digest.hexdigest(), {name: sums[weights[name]] for name in names}
         vars(model)[KEY] = self
@@ -187,11 +279,15 @@ def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
     return [
         name
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if type(weight) in (nn.Parameter, deferred.Deferred)
-        if not weight.requires_grad and weight.is_floating_point()
+        if type(weight) in (nn.Parameter, deferred.Deferred) or _is_4_bit(weight)
+        if not weight.requires_grad and (weight.is_floating_point() or _is_4_bit(weight))
         if ".original_module." not in name
         if name.removeprefix(PREFIX).replace(".base_layer", "") not in fresh
     ]
+
+
+def _is_4_bit(weight: Tensor) -> bool:
+    return hasattr(weight, "quant_state")
 
 
 def _bit_sum(weight: Tensor) -> int:
@@ -202,8 +298,12 @@ def _bit_sum(weight: Tensor) -> int:
 
 def _leave_out(model: nn.Module, state: StateDict, prefix: str, metadata: object) -> None:
     base: FrozenBase = vars(model)[KEY]
-    for name in base.unchanged(model):
-        state.pop(prefix + name, None)
+    names = {prefix + name for name in base.unchanged(model)}
+    # A 4-bit weight's scales are entries under its name, such as `weight.absmax`.
+    for key in [
+        key for key in state if key in names or key.split(".weight.")[0] + ".weight" in names
+    ]:
+        del state[key]
     state[prefix + KEY] = {"name": base.name, "sha256": base.digest}
 
 

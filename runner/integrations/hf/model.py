@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, cast
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from runner.common import findings
@@ -18,80 +21,66 @@ from runner.common.arguments import one_of
 from runner.common.files.json_files import FORMAT, read_json, write_json
 from runner.common.types import Batch
 from runner.common.words import counted
-from runner.data.preprocessing import Arguments, KeptFiles
+from runner.data.preprocessing import Arguments, KeptFiles, Preprocessing
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError, import_extra
-from runner.integrations.hf.hub import loading_from, pinned, reading_lazily, resolve_source
-from runner.integrations.hf.lora import Lora, add_adapter, unwrapped
+from runner.integrations.hf import heads, processors
+from runner.integrations.hf.heads import HEADS, Head, TrainedHead, last_layer
+from runner.integrations.hf.hub import base_of, loading_from, pinned, reading_lazily, resolve_source
+from runner.integrations.hf.lora import PREFIX, Adapter, FrozenBase, Lora, add_adapter, unwrapped
 from runner.integrations.hf.pooling import Pooling
-from runner.integrations.hf.processors import has_processor, save_image_settings, save_tokenizer
 from runner.integrations.hf.targets import TextTargets
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
+
+    from runner.config import Config
+    from runner.data.splits import Splits
 
 Args = tuple[Batch, ...]
 Keywords = dict[str, Batch]
 Call = tuple[Args, Keywords]
 BASE_FILE = "base.json"
 """In a run's `pretrained/`: the exact base of its adapter."""
+FIRST_ADAPTER = "first_adapter"
+"""In a run's `pretrained/`: a copy of the adapter that its own began as, or on top of."""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-@dataclass(frozen=True)
-class Head:
-    """What a kind of target needs of a model."""
-
-    auto: str = "AutoModelForSequenceClassification"
-    """The class of transformers that builds it."""
-    gives: Literal["labels", "tokens", "states"] = "labels"
-    """Scores for `model.outputs` labels, scores for the vocabulary, or the body's own output."""
-    cuts_padding: bool = True
-    """False where the labels are as long as the padded inputs."""
-    problem_type: str | None = None
-
-
-_CAUSAL = Head("AutoModelForCausalLM", "tokens", cuts_padding=False)
-_HEADS: dict[str, Head] = {
-    Targets.CLASS: Head(problem_type="single_label_classification"),
-    Targets.LABELS: Head(problem_type="multi_label_classification"),
-    Targets.NUMBERS: Head(problem_type="regression"),
-    TextTargets.CONTINUATION: _CAUSAL,
-    TextTargets.PREFERENCE: _CAUSAL,
-    TextTargets.NEXT_TOKENS: Head("AutoModelForCausalLM", "tokens"),
-    TextTargets.TEXT: Head("AutoModelForSeq2SeqLM", "tokens", cuts_padding=False),
-    TextTargets.TAGS: Head("AutoModelForTokenClassification", cuts_padding=False),
-    TextTargets.EMBEDDING: Head("AutoModel", "states"),
-}
 
 
 def _save(
     folder: Path, model: nn.Module, arguments: Arguments, classes: list[str], task: str
 ) -> None:
     """Write the model's config, with the labels, so that transformers can load its weights."""
-    inner, head = unwrapped(model), _HEADS.get(task, Head())
+    task = str(arguments.get("head") or task)
+    inner, head = unwrapped(model), HEADS.get(task, Head())
     settings = copy.deepcopy(inner.config)
     settings.architectures = [type(inner).__name__]
     if inner.can_generate():
         with loading_from(str(arguments["name"]), "config"):
             inner.generation_config.to_json_file(folder / "generation_config.json")
     elif head.gives == "labels":
-        if len(classes) == arguments["outputs"]:
-            settings.id2label = dict(enumerate(classes))
-            settings.label2id = {label: number for number, label in enumerate(classes)}
-        if arguments["outputs"] != 1 or task != Targets.CLASS:
+        # One logit for two classes stands for the second.
+        if len(classes) == settings.num_labels or (len(classes), settings.num_labels) == (2, 1):
+            settings.id2label = dict(enumerate(classes[-settings.num_labels :]))
+            settings.label2id = {label: number for number, label in settings.id2label.items()}
+        if settings.num_labels != 1 or task != Targets.CLASS:
             settings.problem_type = head.problem_type
     settings.save_pretrained(folder)
     if pooling := Pooling.of(model):
         pooling.save(folder)
-    if _needs_base(arguments):
+    if _needs_base(arguments) and (frozen := FrozenBase.of(model)):
         name = str(arguments["name"])
-        exact = pinned(str(arguments.get("base") or name))
-        write_json(folder / BASE_FILE, {"format": FORMAT, "name": name, "base": exact})
-    if not has_processor(folder):
+        exact = pinned(str(arguments.get("base") or base_of(name) or name))
+        record = {"format": FORMAT, "name": name, "base": exact, "fresh": frozen.fresh}
+        write_json(folder / BASE_FILE, record)
+        if base_of(name):
+            adapter = Adapter.read(name)
+            adapter.settings.save_pretrained(str(folder / FIRST_ADAPTER))
+            save_file(adapter.weights, folder / FIRST_ADAPTER / "adapter_model.safetensors")
+    if not processors.has_processor(folder):
         # A user's own data may read ${model.name}, which leads to this folder in a resumed run.
         takes_images = inner.main_input_name == "pixel_values"
-        save = save_image_settings if takes_images else save_tokenizer
+        save = processors.save_image_settings if takes_images else processors.save_tokenizer
         with suppress(ConfigError, OSError):
             save(str(arguments["name"]), folder)
 
@@ -103,7 +92,11 @@ def _needs_base(arguments: Arguments) -> bool:
 def _from_folder(folder: Path, arguments: Arguments) -> Arguments:
     """The arguments that build the model from what `_save` wrote."""
     # A model's own code stays where it came from.
-    place = {} if arguments.get("trust_remote_code") else {"name": str(folder)}
+    place: dict[str, object] = {} if arguments.get("trust_remote_code") else {"name": str(folder)}
+    place["kept"] = str(folder)
+    with suppress(OSError, ValueError):  # Loading the config reports any damage.
+        if len(json.loads((folder / "config.json").read_bytes()).get("id2label", ())) == 1:
+            place["outputs"] = 1
     if not (_needs_base(arguments) and (folder / BASE_FILE).exists()):
         return place | {"pretrained": False}
     kept, name = read_json(folder / BASE_FILE), str(arguments["name"])
@@ -111,7 +104,33 @@ def _from_folder(folder: Path, arguments: Arguments) -> Arguments:
     return place | {"base": arguments.get("base") or (kept["base"] if is_same else name)}
 
 
-@KeptFiles(_from_folder, _save)
+def _labels(arguments: Arguments) -> list[str]:
+    """The labels of the model's trained head, in whose order readers put the data's."""
+    if not arguments.get("pretrained", True):
+        return []
+    changes = cast("dict[str, object]", arguments.get("config") or {})
+    settings = _settings(str(arguments["name"]), changes, bool(arguments.get("trust_remote_code")))
+    return _trained_labels(settings, "Classification")
+
+
+def _trained_labels(settings: PreTrainedConfig, kind: str) -> list[str]:
+    """The labels by id, if the model was saved with a head of that kind."""
+    if not any(kind in name for name in settings.architectures or ()):
+        return []
+    return [str(settings.id2label[key]) for key in sorted(settings.id2label, key=int)]
+
+
+def pad_id_of(splits: Splits, config: Config) -> object:
+    """`facts.pad_id`: what the data pads texts with. For a user's own data, the tokenizer's."""
+    if splits.preprocessing and splits.preprocessing.kind != Preprocessing.kind:
+        return splits.preprocessing.describe().get("pad_id")
+    with suppress(ConfigError):
+        source = config.settings.model.get("hf_processor")
+        return source and processors.load_tokenizer(source).pad_token_id
+    return None
+
+
+@KeptFiles(_from_folder, _save, _labels)
 def load_model(
     name: str,
     task: Targets | str,
@@ -124,11 +143,15 @@ def load_model(
     lora: Lora | None = None,
     dtype: str | None = None,
     base: str | None = None,
+    head: str | None = None,
+    pad_id: int | None = None,
+    kept: str | None = None,
 ) -> nn.Module:
     """Load a transformers model as the library's own module, so parameters keep their names.
 
-    conf/model/hf.yaml describes the arguments. `task` chooses the head, `input_shape` is only
-    checked, and only the data and the task read `hf_processor`.
+    conf/model/hf.yaml describes the arguments. `head`, or else `task`, chooses the head.
+    `input_shape` is only checked, and only the data and the task read `hf_processor`. `kept` is the
+    `pretrained/` of a run whose own weights are loaded afterwards.
     """
     precision = _DTYPES[one_of("model.dtype", dtype or "fp32", _DTYPES)]
     if precision is not torch.float32 and lora is None:
@@ -138,58 +161,136 @@ def load_model(
         )
     transformers = import_extra("transformers", "hf")
     settings = _settings(name, config or {}, trust_remote_code)
-    head = _HEADS.get(task, Head())
-    writes = head.gives == "tokens"
-    if head.gives == "labels" and outputs is None:
-        raise ConfigError("model.outputs can't be told from this data. Set it.")
-    if head.gives == "labels" and settings.num_labels != outputs:
-        settings.num_labels = outputs
-    # A model of text and images, such as CLIP, classifies images if it is given images.
-    is_multimodal = hasattr(settings, "vision_config") and len(input_shape or ()) == 3
-    hook: Callable[[nn.Module, Args, Keywords], Call] = _cut_padding
-    if channels := getattr(
-        settings.vision_config if is_multimodal else settings, "num_channels", None
-    ):
-        head = replace(head, auto="AutoModelForImageClassification")
-        hook = partial(_fit_channels, channels)
-        _check_images(name, channels, input_shape)
-    elif writes:
-        _check_generator(name, task, settings)
-    else:
-        if getattr(settings, "pad_token_id", None) is None:  # The data pads with the end token.
-            end = getattr(settings, "eos_token_id", None)
-            settings.pad_token_id = end[0] if isinstance(end, list) else end
-        settings.use_cache = False
-    pooling = None
-    if head.gives == "states":  # With a `base`, the run's own weights are loaded afterwards.
-        pooling = Pooling(name, settings, pretrained and base is None)
-        if type(settings) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-            head = replace(head, auto="AutoModelForTextEncoding")
-    auto, fresh = getattr(transformers, head.auto), list[str]()
+    if getattr(settings, "quantization_config", None) and (lora is None or not pretrained):
+        raise ConfigError(f"{name} is quantised, so only an adapter can train. Set model.lora.r=8.")
+    task, pad_id = head or task, None if "pad_token_id" in (config or {}) else pad_id
+    needs, hook = _prepare(name, task, settings, input_shape, pad_id)
+    auto, kind = getattr(transformers, needs.auto), needs.auto.removeprefix("AutoModelFor")
     options = {"config": settings, "dtype": precision, "trust_remote_code": trust_remote_code}
-    if pretrained:
-        model, fresh = _read(auto, base or name, options, is_base=base is not None)
-        body = f"{model.base_model_prefix}." if head.gives == "labels" else ""
-        _check_random_weights(name, fresh, body)
-    else:
+    adapter = _first_adapter(name, kept) if pretrained else None
+    source, trained, fresh = base or (adapter and base_of(name)) or name, None, list[str]()
+    if needs.gives == "labels":
+        if pretrained and not kept:
+            trained = _trained_head(auto, source, options, kind, adapter)
+        _set_outputs(settings, task, outputs, trained)
+
+    if not pretrained:
         with loading_from(name, "model"):
             model = auto.from_config(**options)
-    if writes and (kept := Path(name, "generation_config.json")).is_file():
+    else:
+        model, fresh = _read(auto, source, options, is_base=base is not None)
+        body = f"{model.base_model_prefix}." if needs.gives == "labels" else ""
+        _check_random_weights(name, fresh, body)
+        if needs.gives == "labels":
+            fresh = _set_head_aside(model, fresh, trained, adapter)
+    if needs.gives == "tokens" and Path(name, "generation_config.json").is_file():
         with loading_from(name, "config"):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(kept.parent)
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+
     if lora is not None:
-        exact = pinned(base or name) if pretrained else None
-        model = add_adapter(model, lora, head.auto.removeprefix("AutoModelFor"), fresh, exact)
-    if pooling:
-        pooling.attach(model)
-    if head.cuts_padding:
+        if kept and Path(kept, BASE_FILE).exists():
+            fresh = read_json(Path(kept, BASE_FILE)).get("fresh", fresh)
+        exact = pinned(source) if pretrained else None
+        model = add_adapter(model, lora, kind, fresh, exact, adapter)
+    elif adapter:
+        model = adapter.merged_into(model)
+    if needs.gives == "states":
+        place = name if kept else processors.holder_of(name, "modules.json")
+        Pooling(place, settings, pretrained and not kept).attach(model)
+    if trained:
+        vars(model)[heads.KEY] = trained
+    if needs.cuts_padding:
         model.register_forward_pre_hook(hook, with_kwargs=True)
     model.packs_by_default = True  # For `loader.pack=auto`.
     return model.train()
 
 
+def _prepare(
+    name: str, task: str, settings: PreTrainedConfig, shape: Sequence[int] | None, pad: int | None
+) -> tuple[Head, Callable[[nn.Module, Args, Keywords], Call]]:
+    """Check and adjust the settings. Returns the head, and the hook that fits a batch to it."""
+    head = HEADS.get(task, Head())
+    # A model of text and images, such as CLIP, classifies images if it is given images.
+    is_multimodal = hasattr(settings, "vision_config") and len(shape or ()) == 3
+    own = settings.vision_config if is_multimodal else settings
+    if channels := getattr(own, "num_channels", None):
+        _check_images(name, channels, shape)
+        hook = partial(_fit_channels, channels)
+        return replace(head, auto="AutoModelForImageClassification"), hook
+    if head.gives == "tokens":
+        _check_generator(name, task, settings)
+        return head, _cut_padding
+    _set_pad(settings, pad)
+    settings.use_cache = False
+    with_decoder = import_extra("transformers", "hf").MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if head.gives == "states" and type(settings) in with_decoder:
+        head = replace(head, auto="AutoModelForTextEncoding")
+    return head, _cut_padding
+
+
+def _set_outputs(
+    settings: PreTrainedConfig, task: str, outputs: int | None, trained: TrainedHead | None
+) -> None:
+    if outputs is None:
+        raise ConfigError("model.outputs can't be told from this data. Set it.")
+    if trained and len(trained.labels) == 1 and (task, outputs) == (Targets.CLASS, 2):
+        outputs = 1
+    if trained or settings.num_labels != outputs:
+        settings.id2label = {number: f"LABEL_{number}" for number in range(outputs)}
+        settings.label2id = {label: number for number, label in settings.id2label.items()}
+
+
+def _set_head_aside(
+    model: nn.Module, fresh: list[str], trained: TrainedHead | None, adapter: Adapter | None
+) -> list[str]:
+    """Leave the last layer's weights for `trained` to fill in. Returns `fresh`, with that layer."""
+    place, layer = last_layer(model)
+    if adapter:
+        adapter.weights.pop(f"{PREFIX}{place}.weight", None)
+        adapter.weights.pop(f"{PREFIX}{place}.bias", None)
+    elif trained and f"{place}.weight" not in fresh:
+        own = [each.detach().clone() for each in layer.parameters()]
+        trained.read = lambda: own
+    return [*fresh, f"{place}.weight"] if trained else fresh
+
+
+def _first_adapter(name: str, kept: str | None) -> Adapter | None:
+    if kept:
+        return Adapter.read(str(own)) if (own := Path(kept, FIRST_ADAPTER)).is_dir() else None
+    return Adapter.read(name) if base_of(name) else None
+
+
+def _trained_head(
+    auto: type[PreTrainedModel], source: str, options: Keywords, kind: str, adapter: Adapter | None
+) -> TrainedHead | None:
+    """The head of the adapter, or else of the model. `options` still have the saved labels."""
+    settings = copy.deepcopy(options["config"])
+    labels = _trained_labels(settings, kind)
+    pattern = re.compile(r"\.(classifier|score)(\.(out_proj|\d))?\.(weight|bias)")
+    if adapter and (names := sorted(filter(pattern.search, adapter.weights), reverse=True)):
+        own = [adapter.weights[name] for name in names]
+        if len(labels) != len(own[0]):
+            labels = [f"LABEL_{number}" for number in range(len(own[0]))]
+        return TrainedHead(labels, lambda: own)
+
+    def read() -> list[Tensor]:
+        model, _ = _read(auto, source, options | {"config": settings}, is_base=False)
+        return list(last_layer(model)[1].parameters())
+
+    return TrainedHead(labels, cache(read)) if _trained_labels(settings, "Classification") else None
+
+
+def _set_pad(settings: PreTrainedConfig, pad: int | None) -> None:
+    """A decoder classifies a text by its last token that isn't this id."""
+    text = settings.get_text_config()
+    if pad is None and (pad := getattr(text, "pad_token_id", None)) is None:
+        end = getattr(text, "eos_token_id", None)  # The data pads with the end token.
+        pad = end[0] if isinstance(end, list) else end
+    settings.pad_token_id = text.pad_token_id = pad
+
+
 def _settings(name: str, changes: dict[str, object], trust_remote_code: bool) -> PreTrainedConfig:
-    source, options = resolve_source(name)
+    source, options = resolve_source(processors.config_source(name))
     with loading_from(name, "config"):
         auto = import_extra("transformers", "hf").AutoConfig
         settings = auto.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
@@ -220,7 +321,7 @@ def _read(
             raise
         raise ConfigError(
             f"The run holds only an adapter, and its base, {name}, can't be loaded. If that has "
-            "moved, set model.base to its new name or folder."
+            f"moved, set model.base to its new name or folder.\n{error}"
         ) from error
     # Copied out of the mapped file, where their alignment would change the last bits.
     for tensor in (*model.parameters(), *model.buffers()):

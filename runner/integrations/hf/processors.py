@@ -8,12 +8,13 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from runner.data.preprocessing import KeptFiles
 from runner.errors import ConfigError, import_extra
-from runner.integrations.hf.hub import loading_from, resolve_source
+from runner.integrations.hf.hub import base_of, file_of, loading_from, resolve_source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -48,6 +49,8 @@ class _Settings(TypedDict, total=False):
     max_position_embeddings: int
     n_positions: int
     vocab_size: int
+    pad_token_id: int | None
+    architectures: list[str] | None
     num_channels: int
     size: _Size
     crop_size: _Size
@@ -62,7 +65,7 @@ class _Settings(TypedDict, total=False):
 def load_tokenizer(source: str) -> PreTrainedTokenizerFast:
     transformers = import_extra("transformers", "hf")
     with loading_from(source, "tokenizer"):
-        name, pin = resolve_source(source)
+        name, pin = resolve_source(holder_of(source, "tokenizer_config.json"))
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **pin)
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
@@ -71,6 +74,14 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerFast:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def classifiers_pad(source: str) -> int | None:
+    """The pad id with which the model was trained to classify texts, if it was."""
+    with loading_from(source, "config"):
+        stored = _settings(source, "config.json")
+    is_trained = str(stored.get("architectures")).count("SequenceClassification")
+    return stored.get("pad_token_id") if is_trained else None
 
 
 def longest_input(source: str, tokenizer: PreTrainedTokenizerFast) -> tuple[int, int | None]:
@@ -125,9 +136,12 @@ def _sides(size: _Size) -> list[int]:
     return [size, size] if isinstance(size, int) else list(size)
 
 
-def save_tokenizer(source: str, folder: Path) -> None:
-    """Make `folder` a source of the same tokenizer."""
-    load_tokenizer(source).save_pretrained(folder)
+def save_tokenizer(source: str, folder: Path, pad: int | None = None) -> None:
+    """Make `folder` a source of the same tokenizer, perhaps with another pad id."""
+    tokenizer = load_tokenizer(source)
+    if pad is not None and tokenizer.pad_token_id not in (None, pad):
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+    tokenizer.save_pretrained(folder)
     _copy(source, "config.json", folder)
 
 
@@ -148,17 +162,37 @@ def has_processor(folder: Path) -> bool:
     return any((folder / file).exists() for file in (_IMAGE_SETTINGS, "tokenizer.json"))
 
 
+def config_source(source: str) -> str:
+    """Where the model's config.json is. An adapter has it in `config/`, or else its base has."""
+    if base_of(source):
+        with suppress(OSError):
+            if (file := file_of(source, "config/config.json")).is_file():
+                return str(file.parent)
+    return holder_of(source, "config.json")
+
+
+def holder_of(source: str, file: str) -> str:
+    """`source`, or its base if it is an adapter that lacks the file."""
+    if not (base := base_of(source)):
+        return source
+    with suppress(OSError):
+        if file_of(source, file).is_file():
+            return source
+    return base
+
+
 def _copy(source: str, file: str, folder: Path) -> None:
     if not (folder / file).exists():
         shutil.copyfile(_file(source, file), folder / file)
 
 
 def _settings(source: str, file: str) -> _Settings:
-    return cast("_Settings", json.loads(_file(source, file).read_bytes()))
+    """A file's settings. Those of a text model inside a larger one count as its own."""
+    stored = json.loads(_file(source, file).read_bytes())
+    return cast("_Settings", stored | (stored.get("text_config") or {}))
 
 
 def _file(source: str, file: str) -> Path:
-    name, options = resolve_source(source)
-    if Path(name).is_dir():
-        return Path(name, file)
-    return Path(import_extra("huggingface_hub", "hf").hf_hub_download(name, file, **options))
+    return file_of(
+        config_source(source) if file == "config.json" else holder_of(source, file), file
+    )

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from runner.common.types import Batch
+from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.frames.arrow import Strings
 from runner.data.frames.frame import Column, Frame
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 # A token is stored as one int32: its id, with its segment in the high bits, or -1 for padding.
 _SEGMENT_SHIFT, _PADDING = 24, -1
 _ROWS_AT_A_TIME, _SAMPLE, _ENOUGH_ROWS = 2048, 500, 10
+_FIRST_OF_PAIR = re.compile(r"(search.?)?(query|question|premise)(.?text)?", re.IGNORECASE)
 
 
 @processors.keeps_processor
@@ -63,6 +66,8 @@ class Tokens:
     max_length: int
     may_cut: bool = True
     """Whether most rows may be cut, because the user chose the length or allowed it."""
+    pad_id: int | None = None
+    """In place of the tokenizer's own."""
 
     @classmethod
     def of(cls, source: str, max_length: int | None) -> Self:
@@ -93,7 +98,18 @@ class Tokens:
 
     @property
     def pad(self) -> int:
-        return self.tokenizer.pad_token_id or 0
+        return (self.tokenizer.pad_token_id or 0) if self.pad_id is None else self.pad_id
+
+    def spare_end_token(self, columns: Sequence[Strings]) -> None:
+        """If texts end with the pad token, pad with another: a decoder would skip their end."""
+        rows = [each.ids for each in self._encodings([each.sample(_SAMPLE) for each in columns])]
+        if any(row[-1:] == [self.pad] for row in rows):
+            own, added = (
+                processors.classifiers_pad(self.source),
+                self.tokenizer.added_tokens_decoder,
+            )
+            spare = {number for number, token in added.items() if token.special}.difference(*rows)
+            self.pad_id = min(spare, default=None) if own is None else own
 
     def _encodings(self, columns: Sequence[Strings]) -> list[Encoding]:
         """Tokenise each row. Two columns are a pair; any more are joined to the second."""
@@ -114,7 +130,7 @@ class Tokens:
         packed = np.full((len(encoded), max(1, *map(len, encoded))), _PADDING, np.int32)
         for row, each in zip(packed, encoded, strict=True):
             # An empty text may have no tokens at all, and a model needs one to attend to.
-            ids, segments = each.ids or [self.tokenizer.pad_token_id], each.type_ids or [0]
+            ids, segments = each.ids or [self.pad], each.type_ids or [0]
             row[: len(ids)] = np.array(ids) | np.array(segments) << _SEGMENT_SHIFT
         return packed
 
@@ -174,7 +190,7 @@ class TokenPreprocessing(TablePreprocessing):
         }
 
     def save(self, folder: Path) -> None:
-        processors.save_tokenizer(self.tokens.source, folder)
+        processors.save_tokenizer(self.tokens.source, folder, self.tokens.pad)
 
     @classmethod
     def load(cls, description: Description, folder: Path) -> Self:
@@ -236,7 +252,7 @@ class _TokenFeaturizer(Featurizer):
 
     def cache_key(self) -> object:
         digest = hashlib.sha256(self.tokens.backend.to_str().encode()).hexdigest()
-        return [digest, self.tokens.may_cut]
+        return [digest, self.tokens.may_cut, self.tokens.pad]
 
     def column_types(self, frame: Frame, roles: Roles, options: Options) -> Kinds:
         """The columns' types. A text model reads only text, so the others become `unused`."""
@@ -251,6 +267,10 @@ class _TokenFeaturizer(Featurizer):
                     f"one. Name it, as in {example}."
                 )
             kinds[words[0]] = "text"
+        if options.rules.orders_texts:
+            kinds = _in_order_of_pair(frame, kinds, options)
+        if options.rules.spares_end_token:
+            self.tokens.spare_end_token([frame.strings(n) for n in kinds if kinds[n] == "text"])
         if unused := [name for name, kind in kinds.items() if kind not in ("text", "id", "empty")]:
             texts = [name for name, kind in kinds.items() if kind == "text"]
             source.decide(
@@ -266,4 +286,26 @@ class _TokenFeaturizer(Featurizer):
 
     def restore(self, description: Description) -> TablePreprocessing:
         self.tokens.may_cut = bool(description["may_cut"])
+        self.tokens.pad_id = cast(int, description["pad_id"])
         return TokenPreprocessing.from_description(description | {"tokens": self.tokens})
+
+
+def _in_order_of_pair(frame: Frame, kinds: Kinds, options: Options) -> Kinds:
+    """The columns in the order that the user lists them in, or else with a query first."""
+    source, listed = frame.source, options.features or options.types["text"]
+    words = [name for name, kind in kinds.items() if kind in ("text", "categorical")]
+    first = list(filter(_FIRST_OF_PAIR.fullmatch, words))
+    if options.features or len(listed) > 1:
+        first = [source.find(name, "features") for name in listed]
+    elif len(first) == 1 and (not listed or kinds[first[0]] == "text"):
+        if kinds[first[0]] != "text" or first[0] != words[0]:  # Queries recur, as categories do.
+            source.decide(f"{show_all(first)} is the first text of a pair (data.features chooses).")
+    else:
+        first = []
+        if len(inherited.head_labels()) == 1 and len(words) > 1 and not listed:
+            source.fail(
+                "pair_order",
+                "A model with one logit may score a query and a passage, in that order, and there "
+                f"are {show_all(words)}. List what it reads: {override('features', *words[:2])}.",
+            )
+    return dict.fromkeys(first, "text") | {n: k for n, k in kinds.items() if n not in first}

@@ -73,7 +73,7 @@ def load_table(
     positive: Names = None,
     rare_positive: bool | None = None,
     target_transform: str | None = None,
-    revision: int = 3,
+    revision: int = 4,
     **extra: object,
 ) -> Splits:
     """A table as splits of `(features, targets[, weights])`.

@@ -43,6 +43,10 @@ class Rules:
         self.merges_labels = revision >= 3
         """Labels that differ only in letter case or form are one class."""
         self.allows_rare_positive = revision >= 3
+        self.orders_texts = revision >= 4
+        """A text model gets its columns in the order that they are listed in, or a query first."""
+        self.spares_end_token = revision >= 4
+        """A text model's rows aren't padded with the token that they end with."""
 
 
 @dataclass

@@ -140,6 +140,8 @@ class ClassTarget(Target):
         spelled = _as_spelled_before(self.classes)
         if is_inherited := inherited.are_related(inherited.old_labels(), spelled):
             self.classes = inherited.labels(spelled)
+        elif ordered := inherited.in_order_of_head(self.classes):
+            self.classes, is_inherited = ordered, True
         if options.positive is not None:
             self.classes = _positive_last(self.classes, options.positive, where)
         elif options.rare_positive and len(labels) == 2 and not is_inherited:

@@ -45,4 +45,4 @@ encoding: null
 date_order: null        # dmy, mdy or ymd
 quoted: true            # false reads quotation marks as ordinary characters
 skip: []                # line numbers of data.path to leave out
-revision: 3             # the rules that settle guesses; a stored run keeps its own
+revision: 4             # the rules that settle guesses; a stored run keeps its own

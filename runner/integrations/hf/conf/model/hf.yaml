@@ -5,7 +5,9 @@ defaults:
 
 model:
   _target_: runner.integrations.hf.model.load_model
-  name: ??? # A name on the hub, perhaps with @revision, or a folder.
+  name: ??? # A name on the hub, perhaps with @revision, or a folder. It may be an adapter.
+  head: ${facts.head} # The kind of target that chooses the head.
+  pad_id: ${facts.pad_id}
   outputs: ${facts.outputs}
   input_shape: ${facts.input_shape}
   pretrained: true # false takes only the architecture
