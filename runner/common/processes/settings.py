@@ -32,7 +32,7 @@ def usable_cores() -> int:
 
 def reuse_freed_memory() -> None:
     """Have glibc keep a step's freed activations, or every step pays to fault them in again."""
-    _set_allocator(mapped_from=2**25, kept=2**28)  # 2**25 is glibc's upper limit.
+    _set_allocator(mapped_from=2**25, kept=2**31 - 1)  # These are glibc's upper limits.
 
 
 def return_freed_memory() -> None:

@@ -29,6 +29,7 @@ from runner.engine.evaluation import evaluating
 from runner.engine.trial import keeping_attributes
 from runner.errors import ConfigError
 from runner.experiment.assembly.transforms import CANNOT_PACK, ModelContext, ModelTransform
+from runner.integrations.hf.block_mask import BlockMask, block_size, keys_in_blocks
 from runner.integrations.hf.layouts import Layout, PrefixTree, end_to_end, group_cuts
 from runner.integrations.hf.targets import GENERATED, TextTargets
 from runner.tasks import as_result
@@ -51,7 +52,7 @@ _DEPEND_ON_THE_ROW = (
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
 """More such settings, which have no effect on a decoder's row that is no wider than they are."""
 _TRIAL_ROWS = 4
-_USUAL_WIDTH = 64
+_USUAL_WIDTH, _WIDEST_MASK = 64, 4096
 _COST_OF_A_CALL = 64
 """A group is cut in two only if that saves more than this many tokens of padding."""
 
@@ -172,14 +173,16 @@ class Packed:
         apart = end_to_end(lengths, min(_USUAL_WIDTH, self.widest))
         if self.way != "shared":
             return apart
-        # In a row twice as wide as the model, attention takes about as long as all the rest.
-        balance = 2 * self.body.config.hidden_size
+        # With twice as many keys as the model is wide, attention takes as long as all the rest.
+        balance, keys = 2 * self.body.config.hidden_size, self._most_keys(lengths)
 
         def cost(shape: tuple[int, int]) -> int:
-            return shape[0] * shape[1] * (balance + shape[1])
+            return shape[0] * shape[1] * (balance + min(shape[1], keys))
 
         tree = _prefix_tree(kwargs, lengths)
-        width = min(tree.widths(self.widest), key=lambda each: cost(tree.shape(each)))
+        width = min(
+            tree.widths(min(self.widest, _WIDEST_MASK)), key=lambda each: cost(tree.shape(each))
+        )
         return tree.layout(width) if cost(tree.shape(width)) < cost(apart.shape) else apart
 
     def in_rows(self, kwargs: Keywords, lengths: list[int], layout: Layout) -> ModelOutput:
@@ -202,7 +205,9 @@ class Packed:
             for key in ("input_ids", "token_type_ids")
             if kwargs.get(key) is not None
         }
-        changed["attention_mask"] = self._mask(allowed.tril() if self.is_causal else allowed)
+        changed["attention_mask"] = self._mask(
+            allowed.tril() if self.is_causal else allowed, lengths
+        )
         if self.takes_positions:
             changed["position_ids"] = packed(places) + self.first_position
         output = _checked(self.__wrapped__(**kwargs | changed))
@@ -213,7 +218,14 @@ class Packed:
             output["pooler_output"] = cast("nn.Module", self.body.pooler)(hidden)
         return output
 
-    def _mask(self, allowed: Tensor) -> Tensor:
+    def _most_keys(self, lengths: list[int]) -> int:
+        """The width from which attention is computed in blocks, and so costs no more."""
+        has_blocks = self.way == "shared" and self.body.config._attn_implementation == "sdpa"
+        return keys_in_blocks(max(lengths)) if has_blocks else 2**30
+
+    def _mask(self, allowed: Tensor, lengths: list[int]) -> Tensor:
+        if allowed.shape[-1] > self._most_keys(lengths):
+            return BlockMask.of(allowed, block_size(max(lengths)))
         if self.body.config._attn_implementation == "sdpa":
             return allowed
         added = torch.zeros_like(allowed, dtype=self.body.dtype)

@@ -6,6 +6,7 @@ import transformers
 
 import runner
 from runner.errors import ConfigError
+from runner.integrations.hf.block_mask import BlockMask
 from runner.integrations.hf.packing import Packed, bodies
 
 pytestmark = pytest.mark.needs("language", "tables")
@@ -83,6 +84,33 @@ def test_texts_that_begin_alike_get_their_own_states_and_gradients(tiny, kind, l
                 [states, *torch.autograd.grad((states * slopes).mean(), model.parameters())]
             )
         torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "positions", "words", "rounding"),
+    [
+        ("llama", {"max_position_embeddings": 120}, [], 1e-6),
+        ("gpt2", {"n_positions": 999}, ["trainer.recompute=[GPT2Block]"], 1e-6),
+        ("llama", {"max_position_embeddings": 999}, ["trainer.precision=bf16"], 2e-3),
+    ],
+)
+def test_attention_in_blocks_gives_the_steps_of_padded_batches(
+    tiny, pairs, monkeypatch, kind, positions, words, rounding
+):
+    from safetensors.torch import load_file
+
+    attend, rows = BlockMask.attend, []
+    monkeypatch.setattr(BlockMask, "attend", lambda *a: rows.append(len(a[1])) or attend(*a))
+    monkeypatch.setattr("runner.integrations.hf.packing.keys_in_blocks", lambda longest: longest)
+    words = (*tiny(kind, **positions, **STILL.get(kind, {})), *QA, *CAUSAL, *words, "split.val=0")
+    words += (f"data.template='{'why is the fee ' * 8}{{prompt}}'", "loader.batch_size=30")
+    words += ("optimizer=sgd", "optimizer.lr=0.1", "trainer.steps=2")
+    runner.train([*words, "run.dir=run"], quiet=True)
+    runner.train([*words, "run.dir=padded", "loader.pack=false"], quiet=True)
+    assert max(rows) > (1 if 120 in positions.values() else 0)
+    packed, padded = (load_file(f"{run}/weights/last.safetensors") for run in ("run", "padded"))
+    torch.testing.assert_close(packed, padded, atol=rounding, rtol=1e-5)
 
 
 @pytest.mark.slow
