@@ -266,7 +266,7 @@ def _collect(
     columns: dict[str, Column] = {name: np.frombuffer(data) for name, data in floats.items()}
     while texts:
         name, column = texts.popitem()
-        columns[name] = column.finish(missing)
+        columns[name] = column.finish(missing, source.has_types and name in source.exact)
     frame.columns, frame.lines = columns, np.frombuffer(lines, np.int64)
     return frame
 
@@ -285,14 +285,17 @@ class _StringsBuilder:
         self.values.append(encoded.dictionary.cast(pa.large_string()))
         self.count += len(encoded.dictionary)
 
-    def finish(self, missing: list[str]) -> Strings:
-        values = pc.utf8_trim(pa.concat_arrays(self.values), PADDING)
+    def finish(self, missing: list[str], exact: bool) -> Strings:
+        values = pa.concat_arrays(self.values)
         self.values.clear()
+        written, values = values if exact else None, pc.utf8_trim(values, PADDING)
         if pc.string_is_ascii(values).false_count:
             values = pc.utf8_normalize(values, "NFC")
         if missing:
             absent = pc.is_in(values, value_set=from_strings(missing))
             values = pc.if_else(absent, from_strings([""]).cast(values.type)[0], values)
+        if written is not None:
+            values = pc.if_else(pc.binary_length(values).cast(pa.bool_()), written, values)
         return Strings.of(values, np.frombuffer(self.codes, np.int32))
 
 

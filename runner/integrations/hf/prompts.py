@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Sequence
-from datetime import date
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING
 
-from runner.errors import ConfigError, DataError
+import numpy as np
+
+from runner.errors import ConfigError
+from runner.integrations.hf.chats import Chat, ChatTemplate, Conversation, Span
 from runner.integrations.hf.processors import load_tokenizer, longest_input
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-Chat: TypeAlias = list[dict[str, object]]
-Span: TypeAlias = tuple[int, int]
-_FIXED_DAY = date(2024, 7, 26)
-"""The date for chat templates that insert today's, which would change the data overnight."""
 
 
 def check_length(key: str, asked: int | None, least: int, most: int | None, source: str) -> None:
@@ -26,12 +24,6 @@ def check_length(key: str, asked: int | None, least: int, most: int | None, sour
     if asked is not None and not least <= asked <= (most or asked):
         span = f"from {least} to {most}" if most else f"at least {least}"
         raise ConfigError(f"{key} must be {span} for {source}, not {asked}.")
-
-
-class Labelled(NamedTuple):
-    ids: list[int]
-    learnt: list[bool]
-    """For each token, whether the loss is on it."""
 
 
 class Encoder:
@@ -44,6 +36,10 @@ class Encoder:
         self._backend.no_truncation()
         self.pad: int = self.tokenizer.pad_token_id or 0
         self.has_chat_template = bool(self.tokenizer.chat_template)
+        self.template = ChatTemplate(self.tokenizer)
+        self._seen: set[str] = set()
+        self._unknown: set[str] = set()
+        self._dropped: set[str] = set()
         marked = self._backend.encode("a")
         own = [place for place, text in enumerate(marked.sequence_ids) if text is not None]
         self.before: list[int] = marked.ids[: own[0]] if own else []
@@ -92,40 +88,35 @@ class Encoder:
         return [each or [self.pad if unknown is None else unknown] for each in pieces]
 
     def render(self, chat: Chat, for_reply: bool = False) -> str:
-        try:
-            text = self.tokenizer.apply_chat_template(
-                chat,
-                tokenize=False,
-                add_generation_prompt=for_reply,
-                strftime_now=_FIXED_DAY.strftime,
-            )
-        except Exception as error:  # A template may raise anything, for roles out of turn, say.
-            raise DataError(f"the chat template refuses this chat: {error}") from None
-        return cast(str, text)
+        return self.template.render(Conversation(chat), for_reply)
 
-    def chat(self, chat: Chat) -> Labelled:
-        """The chat's ids, with the loss on the assistant's replies and their end tokens."""
-        text = self.render(chat)
-        spans, encoded = self._replies(chat, text), self._backend.encode(text, None, False, False)
-        learnt = [any(a < end and start < b for a, b in spans) for start, end in encoded.offsets]
-        return Labelled(encoded.ids, learnt)
+    def with_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[bool]]:
+        """The text's ids, and which of them overlap one of the ordered `spans`."""
+        encoded = self._backend.encode(text, None, False, False)
+        tokens = np.array(encoded.offsets, np.int64).reshape(-1, 2)
+        starts, ends = np.array([*spans, (len(text), len(text) + 1)]).T
+        following = np.searchsorted(ends, tokens[:, 0], "right")
+        return encoded.ids, (starts[following] < tokens[:, 1]).tolist()
 
-    def _replies(self, chat: Chat, text: str) -> list[Span]:
-        """Where the assistant's replies are in `text`, the rendered chat."""
-        spans, place = [], 0
-        for number, message in enumerate(chat):
-            content = str(message.get("content") or "").strip()
-            found = text.find(content, place)
-            place = place if found < 0 else found + len(content)
-            if message["role"] != "assistant" or not number:
-                continue
-            start, end = self.render(chat[:number], for_reply=True), self.render(chat[: number + 1])
-            if end.startswith(start) and text.startswith(end):
-                spans.append((len(start), place := len(end)))
-            elif found >= 0:  # Some templates write a reply differently once another follows.
-                marks = (mark.content for mark in self._backend.get_added_tokens_decoder().values())
-                closing = max((len(m) for m in marks if text.startswith(m, place)), default=0)
-                spans.append((found, place + closing))
-            elif number == len(chat) - 1:
-                raise DataError("the chat template leaves out the last reply, or rewrites it.")
-        return spans
+    def lost(self, text: str) -> str:
+        """The characters that become the unknown token, or no token. Spacing doesn't count."""
+        characters = set(text)
+        for each in characters - self._seen:
+            ids = self.bare([each])[0]
+            if unicodedata.category(each)[0] not in "CMZ" and each != "▁":
+                if self.tokenizer.unk_token_id in ids:
+                    self._unknown.add(each)
+                elif not self.text(ids).strip():
+                    self._dropped.add(each)
+        self._seen |= characters
+        if characters.isdisjoint(self._unknown) and characters.isdisjoint(self._dropped):
+            return ""
+        # A character that is unknown by itself may be known within a word.
+        encoded, unknown = (
+            self._backend.encode(text, None, False, False),
+            self.tokenizer.unk_token_id,
+        )
+        tokens = zip(encoded.ids, encoded.offsets, strict=True)
+        parts = [text[start:end].strip() for each, (start, end) in tokens if each == unknown]
+        parts = [part for part in parts if part != self.tokenizer.unk_token]
+        return "".join([*parts, *(each for each in text if each in self._dropped)])

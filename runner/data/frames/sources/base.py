@@ -86,6 +86,8 @@ class Source(ABC):
     """Whether the next chunk is parsed on a second core while this one is used."""
     sparse = False
     """Whether a row may leave a column out, so that `names` can grow while the file is read."""
+    has_types = False
+    """Whether the format tells text from numbers, so that spaces around a text are part of it."""
 
     def __init__(self, path: Path, dialect: Dialect) -> None:
         self.path = path
@@ -95,6 +97,9 @@ class Source(ABC):
         self.names: list[str] = []
         self.lists: set[str] = set()
         """Columns whose cells are lists, which are given as JSON text."""
+        self.exact: set[str] = set()
+        """Columns to give as they were written, if `has_types`: texts are neither trimmed nor
+        normalised, and the values in lists keep their types."""
         self.with_nan: set[str] = set()
         """Columns whose missing cells are pandas' NaN, and may have been words such as `None`."""
         self.notes: list[str] = []

@@ -111,7 +111,7 @@ class Parts(Source):
         self.names = [*first.names, *(key for key in self._keys if key not in first.names)]
         self.delimiter, self.sparse, self.lists = first.delimiter, first.sparse, set(first.lists)
         self.headerless, self.header_problem = first.headerless, first.header_problem
-        self.names_look_like_data = first.names_look_like_data
+        self.names_look_like_data, self.has_types = first.names_look_like_data, first.has_types
 
     def _parts(self) -> Iterator[Source]:
         for file in self._files:
@@ -127,7 +127,7 @@ class Parts(Source):
             own = dict(zip(self.names, [*part.names, *partition], strict=False))
             own = own if self.headerless else {}
             renamed = {theirs: ours for ours, theirs in own.items()}
-            part.takes_skip = False
+            part.takes_skip, part.exact = False, self.exact
             with suppress(NoRows):
                 for chunk in part.chunks({own.get(name, name) for name in verbatim}):
                     rows = len(chunk.lines)

@@ -19,8 +19,18 @@ from runner.errors import DataError
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, strict=False)
 
 
+class _Float(float):
+    """A number in a list, which as a cell of its own keeps its spelling."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+_TYPED_DECODER = json.JSONDecoder(parse_float=_Float, parse_constant=_Float, strict=False)
+
+
 class JsonLines(Source):
-    sparse = True
+    sparse = has_types = True
 
     def __init__(self, text: TextFile, dialect: Dialect) -> None:
         super().__init__(text.path, dialect)
@@ -77,7 +87,8 @@ class JsonLines(Source):
 
     def _decode(self, text: str, line: int | None) -> Json:
         try:
-            return _DECODER.decode(text.strip("\ufeff") if line else text)
+            decoder = _TYPED_DECODER if self.exact else _DECODER
+            return decoder.decode(text.strip("\ufeff") if line else text)
         except RecursionError:
             raise self.error(line or 1, "the JSON is nested too deeply.") from None
         except json.JSONDecodeError as error:
@@ -87,6 +98,8 @@ class JsonLines(Source):
                 f"{self.path}, line {line or error.lineno}: {shown} is not valid JSON "
                 f"({error.msg.removesuffix(' at')} at character {error.colno}).{fix}"
             ) from None
+        except ValueError:
+            raise self.error(line or 1, "a number has too many digits.") from None
 
     def _chunk(self, records: Iterable[tuple[int, Json]]) -> Chunk:
         rows: dict[int, dict[str, str]] = {}
@@ -106,7 +119,9 @@ class JsonLines(Source):
             name = self._columns.get(prefix + key) or self._add_key(prefix + key, row)
             if isinstance(value, list):
                 self.lists.add(name)
-            if not isinstance(value, str):
+            if isinstance(value, _Float):
+                value = value.spelling
+            elif not isinstance(value, str):
                 value = "" if value is None else json.dumps(value, ensure_ascii=False)
             row[name] = value
 

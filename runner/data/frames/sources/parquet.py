@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from runner.errors import DataError
 
 class Parquet(Source):
     unit = "row"
+    has_types = True
 
     def __init__(self, path: Path, dialect: Dialect) -> None:
         super().__init__(path, dialect)
@@ -39,7 +41,10 @@ class Parquet(Source):
         with self._open() as file:
             for batch in file.iter_batches(rows, use_threads=False):
                 columns = _flattened(pa.Table.from_batches([batch])).columns
-                cells = [_numbers_or_text(column.combine_chunks()) for column in columns]
+                cells = [
+                    _numbers_or_text(column.combine_chunks(), name in self.exact)
+                    for name, column in zip(self.names, columns, strict=True)
+                ]
                 lines = np.arange(row, row + len(batch))
                 yield Chunk(dict(zip(self.names, cells, strict=True)), lines)
                 row += len(batch)
@@ -78,7 +83,9 @@ def _flattened(table: pa.Table) -> pa.Table:
     return table
 
 
-def _numbers_or_text(cells: pa.Array) -> pa.Array:
+def _numbers_or_text(cells: pa.Array, exact: bool = False) -> pa.Array:
+    if exact and pa.types.is_nested(cells.type):
+        return from_strings(list(map(_as_text, _as_written(cells))))
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64()):
@@ -91,7 +98,34 @@ def _numbers_or_text(cells: pa.Array) -> pa.Array:
         return from_strings([_as_text(value) for value in cells.to_pylist()])
 
 
+def _as_written(cells: pa.Array) -> list[object]:
+    """Nested values, without what Arrow changes to give them all one type.
+
+    A struct gets the keys of all the others, as nulls, and 3 becomes 3.0 beside 1.5.
+    """
+    kind = cells.type
+    if pa.types.is_struct(kind):
+        fields = list(
+            zip((each.name for each in kind), map(_as_written, cells.flatten()), strict=True)
+        )
+        return [
+            {key: own[row] for key, own in fields if own[row] is not None} if is_valid else None
+            for row, is_valid in enumerate(cells.is_valid().to_pylist())
+        ]
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        items, lengths = iter(_as_written(cells.flatten())), cells.value_lengths().to_pylist()
+        return [None if length is None else list(islice(items, length)) for length in lengths]
+    values = cells.to_pylist()
+    if pa.types.is_map(kind):
+        return [None if pairs is None else dict(pairs) for pairs in values]
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return [text and json.loads(text) for text in values]
+    if pa.types.is_floating(kind) and any(value and not value.is_integer() for value in values):
+        return [int(v) if v is not None and v.is_integer() else v for v in values]
+    return list(values)
+
+
 def _as_text(value: object) -> str:
-    if isinstance(value, list):
+    if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else value.hex() if isinstance(value, bytes) else str(value)

@@ -1,158 +1,28 @@
 """From a row's prompt, answer or chat to tokens and labels, within a model's length."""
 
-import ast
 import json
-import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.artefacts import Artefact, Cell
 from runner.common.words import counted
-from runner.data.frames.dialect import as_names
 from runner.data.frames.frame import Frame
-from runner.data.frames.names import override, shorten, show
-from runner.data.frames.sources.base import Source
+from runner.data.frames.names import shorten, show, show_all
+from runner.domains.language.from_tables import chats
+from runner.domains.language.from_tables.wording import Wording
 from runner.domains.language.token_rows import NO_LABEL
-from runner.domains.tables.reader.options import Names, Options
-from runner.errors import ConfigError, DataError
-from runner.integrations.hf.prompts import Chat, Encoder
+from runner.errors import DataError
+from runner.integrations.hf.chats import Chat, Conversation, Span, calls_of, without_end_tag
+from runner.integrations.hf.prompts import Encoder
 from runner.integrations.hf.targets import TextTargets
 
-_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_EXAMPLE_CHAT = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 Example = Mapping[str, Sequence[int]]
-_ROWS_AT_A_TIME, _USUAL_LENGTH, _ENOUGH_ROWS = 1024, 1024, 10
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
-
-
-@dataclass
-class Wording:
-    """Which columns a model reads and writes, and how its prompt is formatted."""
-
-    task: str
-    form: Literal["pairs", "chats", "text"]
-    prompt: list[str]
-    answer: str
-    """The column that is learnt: the answers, the chats or the plain texts."""
-    template: str | None
-    chat: bool | None
-    """Whether the model's chat template is used. None until the tokenizer is known."""
-    max_length: int = 0
-    may_cut: bool = True
-    """Whether most prompts may be cut, because the user chose the length or allowed it."""
-
-    def for_tokenizer(self, encoder: Encoder, max_length: int | None) -> Self:
-        """A copy with `chat` and `max_length` resolved for this tokenizer."""
-        is_possible = encoder.has_chat_template and self.task == TextTargets.CONTINUATION
-        if self.chat and not is_possible:
-            raise ConfigError(
-                f"{encoder.source} has no chat template. Choose its instruction-tuned version, or "
-                "train on columns of prompts and answers, without data.chat or data.messages."
-            )
-        chat = is_possible if self.chat is None else self.chat
-        length = encoder.length(max_length, _USUAL_LENGTH)
-        return replace(self, chat=chat, max_length=length, may_cut=max_length is not None)
-
-    def matched_to(self, source: Source) -> Self:
-        """A copy with the columns as the file spells them."""
-        own = {name: source.find(name, "prompt") for name in self.prompt}
-        key = {"pairs": "target", "chats": "messages", "text": "text"}[self.form]
-        answer = source.find(self.answer, key)
-        if answer in own.values():
-            raise ConfigError(f"{show(answer)} is in data.target, so it can't be in data.prompt.")
-        template = self.template and _PLACEHOLDER.sub(
-            lambda found: "{" + own.get(found[1], found[1]) + "}", self.template
-        )
-        return replace(self, prompt=list(own.values()), answer=answer, template=template)
-
-    def check_template(self, source: Source) -> None:
-        """Fail for placeholders and escapes that would stay in the prompt as they are typed."""
-        template = self.template or ""
-        for name in _PLACEHOLDER.findall(template):
-            if name in ("prompt", *self.prompt) or not re.fullmatch(r"\w[\w .-]*", name):
-                continue
-            fix = f"It may hold {', '.join(f'{{{each}}}' for each in ('prompt', *self.prompt))}."
-            if source.match(name) == self.answer:
-                fix = "Leave it out: the answer is put after the template."
-            elif source.match(name) not in (None, *self.prompt):
-                fix = f"To fill it in, set {override('prompt', *self.prompt, name)}."
-            problem = f"{{{name}}} in data.template is not replaced by anything."
-            source.fail("template", f"{problem} {fix}")
-        if "\\n" in template and "\n" not in template:
-            source.fail(
-                "template",
-                "\\n in data.template is a backslash and an n. For a line break, use double quotes "
-                "in YAML, or let the shell make one, as in $'data.template=\"Q: {prompt}\\nA:\"'.",
-            )
-
-    @property
-    def columns(self) -> list[str]:
-        return [*self.prompt, self.answer]
-
-    @property
-    def inputs(self) -> list[str]:
-        """The columns that a prediction starts from."""
-        return self.prompt or [self.answer]
-
-    def format_prompt(self, cells: Sequence[str]) -> str:
-        whole = "\n\n".join(filter(None, cells))
-        if self.template is None:
-            # Without a chat template, only a line break shows the model where a prompt ends.
-            needs_break = self.task == TextTargets.CONTINUATION and not self.chat
-            return f"{whole}\n" if needs_break else whole
-        values = {"prompt": whole} | dict(zip(self.prompt, cells, strict=True))
-        return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.template)
-
-    def format_text(self, text: str) -> str:
-        """A typed text as the prompt. It stands for the first column, and the others are empty."""
-        return self.format_prompt([text, *[""] * len(self.prompt[1:])]) if self.prompt else text
-
-    def plain_prompts(self, encoder: Encoder, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of formatted prompts, without a chat template."""
-        after = encoder.after if self.task == TextTargets.TEXT else []
-        return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
-
-    def room_for_prompt(self, longest_answer: int) -> int:
-        most = self.max_length
-        if self.task == TextTargets.TEXT:
-            return most
-        return most - min(longest_answer or most // 8, most // 2)
-
-
-def wording_of(
-    options: Options, prompt: Names, messages: Names, template: str | None, chat: bool | None
-) -> Wording:
-    """Checks that the `data.*` options describe one form of text to learn from."""
-    task, prompts = options.task, as_names("prompt", prompt)
-    if options.features or options.positive:
-        key = "features" if options.features else "positive"
-        raise ConfigError(f"data.{key} has no effect with task={task}, which reads data.prompt.")
-    learnt = [*options.target, *as_names("messages", messages), *options.types["text"]]
-    is_plain = not prompts and task == TextTargets.CONTINUATION
-    if len(learnt) != 1 or not (is_plain or (prompts and options.target)):
-        others = "; or data.messages=COLUMN for chats; or data.text=COLUMN for plain text"
-        raise ConfigError(
-            f"task={task} needs data.prompt=COLUMN and one data.target=COLUMN"
-            f"{others if task == TextTargets.CONTINUATION else ''}."
-        )
-    named = set(_PLACEHOLDER.findall(template or ""))
-    if template is not None and not (prompts and ("prompt" in named or named >= set(prompts))):
-        raise ConfigError(
-            "data.template words the prompt, so it needs data.prompt, and must hold {prompt}, or "
-            "the name of each of those columns in braces."
-        )
-    if prompts:
-        return Wording(task, "pairs", prompts, learnt[0], template, chat)
-    if chat not in (None, bool(messages)):
-        raise ConfigError(
-            "data.chat is for data.prompt. Chats always use the template, text never."
-        )
-    return Wording(task, "chats" if messages else "text", [], learnt[0], None, bool(messages))
+_ROWS_AT_A_TIME, _ENOUGH_ROWS = 1024, 10
 
 
 class Answered(NamedTuple):
@@ -166,7 +36,7 @@ class Answered(NamedTuple):
 
 
 class Examples:
-    """Encodes a frame's rows, and counts what it has to cut."""
+    """Encodes a frame's rows, and counts what it has to cut, and what the model wouldn't get."""
 
     def __init__(self, wording: Wording, encoder: Encoder, frame: Frame) -> None:
         self.wording, self.encoder, self.frame = wording, encoder, frame
@@ -175,6 +45,17 @@ class Examples:
         self._lengths: list[tuple[int, int]] = []
         self._cut: dict[str, list[int]] = {"prompt": [], "answer": []}
         self._first: Example | None = None
+        self._faults: dict[tuple[str, str], set[int]] = defaultdict(set)
+        """The rows that fail a check, by its name and message."""
+        self._lost: dict[str, dict[int, str]] = {"prompt": {}, "answer": {}}
+        self._characters: Counter[str] = Counter()
+        self._systems: set[str] = set()
+        self._adds_end = False
+        self._context = {
+            key: frame.strings(name)
+            for key in chats.CONTEXT
+            if (name := chats.context_column(key)) in frame.columns
+        }
 
     def cells(self, name: str, rows: np.ndarray) -> list[str]:
         return self.frame.strings(name)[rows].tolist()
@@ -192,6 +73,7 @@ class Examples:
     def _labelled(self, rows: np.ndarray, answers: list[str]) -> Iterator[tuple[int, Example]]:
         encoder, most = self.encoder, self.wording.max_length
         if self.wording.form == "text":
+            self._check_plain(rows, answers, "prompt", [])
             for row, ids in zip(rows, encoder.bare(answers), strict=True):
                 ids = [*encoder.before, *ids, encoder.end]
                 # Windows overlap by one token, so that each token but the first is predicted once.
@@ -199,12 +81,16 @@ class Examples:
                     window = ids[start : start + most]
                     yield row, {"input_ids": window, "labels": window}
         elif self.wording.task == TextTargets.TEXT:
+            self._check_plain(rows, answers, "answer", [self.wording.answer])
             pairs = zip(self.prompts(rows), encoder.answers(answers), answers, strict=True)
             for row, (prompt, ids, answer) in zip(rows, pairs, strict=True):
                 if len(ids) > most:
                     self._cut["answer"].append(row)
                 self.longest = max(self.longest, len(ids[:most]))
-                yield row, {"input_ids": prompt, "labels": ids[:most], "answer": answer.encode()}
+                yield (
+                    row,
+                    {"input_ids": prompt, "labels": ids[:most], "answer": answer.strip().encode()},
+                )
         else:
             for row, whole in zip(rows, self.answered(rows, self.wording.answer), strict=True):
                 yield row, self.cut_to_fit(row, whole)[0]
@@ -213,19 +99,33 @@ class Examples:
         """Each row's prompt with its answer in `column`, uncut. Either may be text or messages."""
         encoder, answers = self.encoder, self.cells(column, rows)
         if not self.wording.chat:
+            self._check_plain(rows, answers, "answer", [column])
             pairs = zip(self._whole_prompts(rows), encoder.bare(answers), answers, strict=True)
             for prompt, ids, answer in pairs:
                 learnt = [False] * len(prompt) + [True] * (len(ids) + 1)
                 yield Answered([*prompt, *ids, encoder.end], learnt, answer)
             return
-        for row, chat in zip(rows, self._chats(rows, answers), strict=True):
+        for row, cells, answer in zip(rows, self._prompt_cells(rows), answers, strict=True):
             with self._errors_at(row):
-                while chat and chat[-1]["role"] != "assistant":
-                    chat.pop()
-                if len(chat) < 2:
-                    raise DataError("the chat has no reply of the assistant to learn from.")
-                ids, learnt = encoder.chat(chat)
-            yield Answered(ids, learnt, str(chat[-1]["content"]))
+                whole = self._answered(row, self._conversation(row, cells, answer))
+            yield whole
+
+    def _answered(self, row: int, chat: Conversation) -> Answered:
+        encoder, messages = self.encoder, chat.messages
+        while messages and messages[-1]["role"] != "assistant":
+            messages.pop()
+        replies = [m for m in messages if m["role"] == "assistant" and m.get("weight", 1)]
+        if not replies:
+            raise DataError("the chat has no reply of the assistant to learn from.")
+        text, spans = self._write(row, chat, for_reply=False)
+        if not spans:
+            raise DataError("the chat template leaves out the replies.")
+        ids, learnt = encoder.with_spans(text, spans)
+        if self.wording.verbatim and learnt[-1] and not encoder.template.closes_replies:
+            self._adds_end = True
+            ids, learnt = [*ids, encoder.end], [*learnt, True]
+        last = without_end_tag(text[slice(*spans[-1])])
+        return Answered(ids, learnt, last if calls_of(replies[-1]) else str(replies[-1]["content"]))
 
     def cut_to_fit(self, row: int, *wholes: Answered) -> list[Example]:
         """Cut a row's versions, so that equal prompts stay equal.
@@ -250,10 +150,15 @@ class Examples:
             labels = [
                 each if counts else NO_LABEL for each, counts in zip(ids, learnt, strict=True)
             ]
-            ids, labels = (
-                without_middle(each[:start], room) + each[start : start + length]
-                for each in (ids, labels)
-            )
+            end = len(ids) if self.wording.verbatim and len(ids) <= most else start + length
+            if self.wording.verbatim and start > room:
+                # The first reply after the cut has lost its question, or its own beginning.
+                seam = start - (room - room // 2)
+                first = learnt.index(True, seam)
+                if first < start:
+                    stop = learnt.index(False, first)
+                    labels[first:stop] = [NO_LABEL] * (stop - first)
+            ids, labels = (without_middle(s[:start], room) + s[start:end] for s in (ids, labels))
             examples.append({"input_ids": ids, "labels": labels, "answer": answer.strip().encode()})
         return examples
 
@@ -265,32 +170,106 @@ class Examples:
         return [without_middle(ids, most) for ids in prompts]
 
     def _whole_prompts(self, rows: np.ndarray) -> list[list[int]]:
-        encoder, wording = self.encoder, self.wording
-        if not wording.chat:
-            return wording.plain_prompts(encoder, self._prompt_texts(rows))
-        texts = []
-        for row, chat in zip(rows, self._chats(rows, None), strict=True):
+        encoder, wording, texts = self.encoder, self.wording, []
+        for row, cells in zip(rows, self._prompt_cells(rows), strict=True):
+            if not wording.chat:
+                texts.append(wording.format_prompt(cells) if wording.prompt else cells[0])
+                self._require_prompt(row, any(cells))
+                continue
             with self._errors_at(row):
-                is_answered = chat[-1]["role"] == "assistant"
-                texts.append(encoder.render(chat[:-1] if is_answered else chat, for_reply=True))
-        return encoder.bare(texts)
+                chat = self._conversation(row, cells, None)
+                if wording.form == "chats" and chat.messages[-1]["role"] == "assistant":
+                    chat.messages.pop()
+                texts.append(self._write(row, chat, for_reply=True)[0])
+        if wording.chat:
+            return encoder.bare(texts)
+        self._check_plain(rows, texts, "prompt", wording.prompt)
+        return wording.plain_prompts(encoder, texts)
 
-    def _prompt_texts(self, rows: np.ndarray) -> list[str]:
-        if not self.wording.prompt:
-            return self.cells(self.wording.answer, rows)
-        columns = [self.cells(name, rows) for name in self.wording.prompt]
-        return list(map(self.wording.format_prompt, zip(*columns, strict=True)))
+    def _prompt_cells(self, rows: np.ndarray) -> Iterator[tuple[str, ...]]:
+        return zip(*(self.cells(name, rows) for name in self.wording.inputs), strict=True)
 
-    def _chats(self, rows: np.ndarray, answers: list[str] | None) -> Iterator[Chat]:
-        if self.wording.form == "chats":
-            for row, cell in zip(rows, self.cells(self.wording.answer, rows), strict=True):
-                with self._errors_at(row):
-                    chat = _read_chat(cell)
-                yield chat
-            return
-        for number, prompt in enumerate(self._prompt_texts(rows)):
-            reply: Chat = [{"role": "assistant", "content": answers[number]}] if answers else []
-            yield [{"role": "user", "content": prompt}, *reply]
+    def _conversation(self, row: int, prompt: Sequence[str], answer: str | None) -> Conversation:
+        """A row's messages in their context. `prompt` has the cells of the wording's `inputs`."""
+        wording, cells = self.wording, {key: c.at(row) for key, c in self._context.items()}
+        is_typed = wording.form == "pairs" and not (len(prompt) == 1 and chats.is_chat(prompt[0]))
+        if is_typed:
+            messages: Chat = [{"role": "user", "content": wording.format_prompt(prompt)}]
+            self._require_prompt(row, any(prompt))
+        else:
+            is_whole = wording.form == "chats" and answer is not None
+            messages = chats.read_chat(str(answer) if is_whole else prompt[0])
+            self._require_prompt(row, chats.has_prompt(messages))
+            messages = wording.worded(messages)
+        if wording.form == "pairs" and answer is not None:
+            reply: Chat = [{"role": "assistant", "content": answer}]
+            reply = wording.worded(chats.read_chat(answer)) if chats.is_chat(answer) else reply
+            messages = chats.joined(messages, reply)
+        if history := cells.get("history"):
+            opening = int(bool(chats.system_prompt(messages)))
+            messages[opening:opening] = wording.worded(chats.read_history(history))
+        for key in {*wording.filled, *(wording.shared if is_typed else ())} - cells.keys():
+            if key == "system" and chats.system_prompt(messages):
+                continue
+            if key not in wording.shared:
+                problem = f"{show(wording.context[key])} is missing, which every training row had"
+                self._faults["missing_prompt", f"{problem}. Add that column."].add(row)
+            cells[key] = wording.shared.get(key, "")
+        chat = chats.in_context(messages, cells)
+        if len(self._systems) < 2:
+            self._systems.add(chats.system_prompt(chat.messages))
+        return chat
+
+    def _write(self, row: int, chat: Conversation, for_reply: bool) -> tuple[str, list[Span]]:
+        trims = not self.wording.verbatim
+        text, spans, dropped = self.encoder.template.write(chat, for_reply, trims)
+        for what in dropped:
+            fix = "Move that to a message that it writes, or choose a model with another template."
+            self._faults["dropped_content", f"the chat template leaves out {what}. {fix}"].add(row)
+        for each in chat.messages:
+            is_learnt = each["role"] == "assistant" and each.get("weight", 1) and not for_reply
+            calls = json.dumps(calls_of(each), ensure_ascii=False) if calls_of(each) else ""
+            self._count_lost(row, f"{each['content']}{calls}", "answer" if is_learnt else "prompt")
+        return text, spans
+
+    def _require_prompt(self, row: int, has_prompt: bool) -> None:
+        # In a file of prompts, an empty line stands for itself, but an absent key is a mistake.
+        is_labelled = self.wording.prompt and self.wording.answer in self.frame.columns
+        if not has_prompt and (
+            is_labelled or self.wording.form == "chats" or self.frame.source.sparse
+        ):
+            problem = f"there is no prompt in {show_all(self.wording.inputs)}"
+            self._faults["missing_prompt", f"{problem}. Fill it in, or remove such rows."].add(row)
+
+    def _check_plain(self, rows: np.ndarray, texts: list[str], part: str, names: list[str]) -> None:
+        """Check texts that go through no chat template. They come from the columns `names`."""
+        has_lists = not self.frame.source.lists.isdisjoint(names)
+        for row, text in zip(rows, texts, strict=True):
+            self._count_lost(row, text, part)
+            unused = [key for key, column in self._context.items() if column.at(row)]
+            for key in unused if part == "prompt" else ():
+                name = self.wording.context[key]
+                problem = f"{show(name)} needs a chat template, and none is used"
+                fix = f"Add the column to data.prompt, or ignore it with data.{key}=false."
+                self._faults["unused_prompt", f"{problem}. {fix}"].add(row)
+            if has_lists and any(chats.is_chat(self.frame.strings(n).at(row)) for n in names):
+                problem = f"the {part} is a list of messages, and no chat template is used"
+                fix = "Choose an instruction-tuned model, or write it as text."
+                self._faults["unused_prompt", f"{problem}. {fix}"].add(row)
+
+    def _count_lost(self, row: int, text: str, part: str) -> None:
+        self._characters[part] += len(text)
+        if lost := self.encoder.lost(text):
+            self._lost[part][row] = self._lost[part].get(row, "") + lost
+
+    def usual_context(self) -> tuple[list[str], dict[str, str]]:
+        """A wording's `filled` and `shared`, once all training rows are encoded."""
+        columns = {key: c.compact() for key, c in self._context.items() if key != "history"}
+        filled = [key for key, column in columns.items() if not column.blank().any()]
+        shared = {key: columns[key].at(0) for key in filled if len(columns[key].values) == 1}
+        if len(self._systems) == 1 and all(self._systems):
+            shared["system"] = min(self._systems)
+        return (filled, shared) if self.wording.chat else ([], {})
 
     @contextmanager
     def _errors_at(self, row: int) -> Iterator[None]:
@@ -300,7 +279,37 @@ class Examples:
             advice = self.frame.source.skip_advice(int(self.frame.lines[row]))
             raise self.frame.error(row, f"{error} {advice}") from None
 
-    def check_cuts(self) -> None:
+    def check(self) -> None:
+        """Report what the model doesn't get of the rows so far."""
+        source, total = self.frame.source, len(self.frame)
+        for (check, problem), rows in self._faults.items():
+            first = source.place(self.frame.lines[min(rows)])
+            source.fail(
+                check, f"In {counted(len(rows), 'row')} of {total:,}, from {first}, {problem}"
+            )
+        for part, lost in self._lost.items():
+            if not lost:
+                continue
+            characters = Counter("".join(lost.values()))
+            problem = (
+                f"The tokenizer can't write {show_all([c for c, _ in characters.most_common()])}, "
+                f"which are unknown or left out in {counted(len(lost), part)} of {total:,}. The "
+                f"first is on {source.place(self.frame.lines[min(lost)])}."
+            )
+            # A model can read past a stray character, but can never write one.
+            is_much = 4 * len(lost) > total or 100 * characters.total() > self._characters[part]
+            if 100 * len(lost) > total if part == "answer" else is_much and len(lost) > 1:
+                fix = "Replace them, or choose a model whose tokenizer has them."
+                source.fail("unknown_characters", f"{problem} {fix}")
+            else:
+                source.decide(problem)
+        if self._adds_end:
+            findings.decide(
+                "The chat template closes no reply, so the end token is added to each row."
+            )
+        self._check_cuts()
+
+    def _check_cuts(self) -> None:
         """Report the cuts. Cutting most answers always fails: the model wouldn't learn to stop."""
         source, wording, total = self.frame.source, self.wording, len(self.frame)
         for part, lost in (("prompt", "middle"), ("answer", "end")):
@@ -331,32 +340,6 @@ class Examples:
             for name, each, tokens in zip(("read", "learnt"), lengths, shown, strict=True)
         ]
         return {"kind": "table", "columns": ["tokens", "median", "most", "first row"], "rows": rows}
-
-
-def _read_chat(cell: str) -> Chat:
-    """A cell's messages, with `role` and `content`. ShareGPT's `from` and `value` work too."""
-    for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python would print it.
-        try:
-            messages = parse(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if isinstance(messages, list) and messages and all(type(m) is dict for m in messages):
-            return list(map(_message, messages))
-    raise DataError(f"{show(cell)} is not a chat, which is a list such as {_EXAMPLE_CHAT}.")
-
-
-def _message(given: dict[str, object]) -> dict[str, object]:
-    names = {"from": "role", "value": "content"}
-    # Parquet gives every message the keys of all the others.
-    message = {names.get(key, key): value for key, value in given.items() if value is not None}
-    role, content = str(message.get("role", "")).strip().lower(), message.get("content")
-    if (role := _ROLE_ALIASES.get(role, role)) not in _ROLES:
-        raise DataError(f"a message has the role {show(role)}. Use one of: {', '.join(_ROLES)}.")
-    if isinstance(content, list) and all(type(part) is dict and "text" in part for part in content):
-        content = "".join(str(part["text"]) for part in content)
-    if not isinstance(content, str) and not (content is None and "tool_calls" in message):
-        raise DataError(f"a message of the {role} has no text as its `content`.")
-    return message | {"role": role, "content": content or ""}
 
 
 def without_middle(items: list[int], most: int) -> list[int]:

@@ -1,5 +1,6 @@
 """A table's prompts and answers, chats or plain texts, for a model that writes text."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import ClassVar, Self, TypedDict
 
 import numpy as np
 
+from runner.common import findings
 from runner.common.arguments import one_of
 from runner.common.artefacts import Artefact
 from runner.common.words import counted
@@ -15,17 +17,14 @@ from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import Frame, read_strings
 from runner.data.frames.names import override, show, show_all
 from runner.data.frames.sources import open_source, open_texts
-from runner.data.frames.sources.base import match_columns, name_by_position
+from runner.data.frames.sources.base import Source, match_columns, name_by_position
 from runner.data.frames.sources.files import table_files
 from runner.data.preprocessing import Description, Inputs
 from runner.data.splits import Splits
 from runner.domains.language import token_rows
-from runner.domains.language.from_tables.examples import (
-    Examples,
-    Wording,
-    without_middle,
-    wording_of,
-)
+from runner.domains.language.from_tables import chats
+from runner.domains.language.from_tables.examples import Examples, without_middle
+from runner.domains.language.from_tables.wording import ContextOption, Wording, wording_of
 from runner.domains.language.token_rows import RowWriter, Tokenising, TokenRows, padded
 from runner.domains.tables.reader.leaks import check_shared_groups
 from runner.domains.tables.reader.options import POLICIES, Names, Policy, Roles, Table
@@ -35,7 +34,7 @@ from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
 
-VERSION = 4
+VERSION = 5
 """Raise this whenever the same file and settings would be prepared differently."""
 
 
@@ -74,7 +73,7 @@ class PromptPreprocessing(Tokenising):
             keys |= {n: examples.cells(n, rows) for n in self.wording.prompt if n != "row"}
             prompts = examples.prompts(rows, self.longest_answer)
             yield Inputs(padded(prompts, self.encoder.pad), keys)
-        examples.check_cuts()
+        examples.check()
 
     def prompt_ids(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The ids that ask for the next reply in a running conversation, worded as in training.
@@ -82,14 +81,13 @@ class PromptPreprocessing(Tokenising):
         A model that was trained without a chat template gets only the last message.
         """
         wording, encoder = self.wording, self.encoder
-        worded: list[dict[str, object]] = [
-            {**each, "content": wording.format_text(each["content"])}
-            if each["role"] == "user"
-            else {**each}
-            for each in messages
-        ]
+        worded = wording.worded([dict(each) for each in messages])
         if wording.chat:
-            ids = encoder.bare([encoder.render(worded, for_reply=True)])[0]
+            usual = wording.shared | ({"system": ""} if chats.system_prompt(worded) else {})
+            written = encoder.template.write(chats.in_context(worded, usual), for_reply=True)
+            for what in written.dropped:
+                findings.fail("dropped_content", f"The chat template leaves out {what}.")
+            ids = encoder.bare([written.text])[0]
         else:
             ids = wording.plain_prompts(encoder, [str(worded[-1]["content"])])[0]
         return without_middle(ids, wording.room_for_prompt(self.longest_answer))
@@ -99,20 +97,26 @@ class PromptPreprocessing(Tokenising):
         from runner.data.in_memory import named_columns
 
         if (columns := named_columns(rows)) is not None:
-            return super().write_rows(columns, folder)
+            return super().write_rows({n: _as_json(cells) for n, cells in columns.items()}, folder)
         names = self.wording.inputs
         if len(names) > 1 or not isinstance(rows, Iterable):
             raise DataError(f"rows must be a DataFrame or a list of dicts, with {show_all(names)}.")
         cells = list(rows)
-        if self.wording.form != "chats" and not all(isinstance(cell, str) for cell in cells):
+        if not self.wording.chat and not all(isinstance(cell, str) for cell in cells):
             raise DataError(f"rows must be a list of texts, or of dicts with {show_all(names)}.")
-        return super().write_rows({names[0]: cells}, folder)
+        return super().write_rows({names[0]: _as_json(cells)}, folder)
 
     def usage(self) -> Description:
         """How to prompt the bare model. `prompt` has a column's name in braces for its cell."""
         usage: Description = {"chat": bool(self.wording.chat)}
         if names := self.wording.prompt:
             usage["prompt"] = self.wording.format_prompt([f"{{{name}}}" for name in names])
+        if self.wording.shared:
+            chat = chats.in_context([{"role": "user", "content": ""}], self.wording.shared)
+            usual = chats.system_prompt(chat.messages), chat.tools, chat.options
+            usage |= {
+                k: v for k, v in zip(("system", "tools", chats.OPTIONS), usual, strict=True) if v
+            }
         return usage
 
     def files_at(self, path: Path) -> list[Path]:
@@ -134,9 +138,20 @@ class PromptPreprocessing(Tokenising):
         names = dict(zip(wanted, match_columns(source, wanted, self.header), strict=True))
         if labelled and self.weight and (found := source.match(self.weight)):
             names[self.weight] = found
-        frame = read_strings(source, names.values())
-        frame.columns = {name: frame.columns[own] for name, own in names.items()}
+        frame = self.read_columns(source, names)
         return self.rows_with_answer(frame) if labelled else frame
+
+    def read_columns(self, source: Source, names: Mapping[str, str]) -> Frame:
+        """These columns, each by the file's own name for it, and the rows' context."""
+        wording = self.wording
+        if not wording.trims:
+            texts = *wording.columns, *wording.inputs
+            source.exact = {own for name, own in names.items() if name in texts}
+        frame = chats.read_with_context(source, names.values(), wording.context)
+        context = set(map(chats.context_column, wording.context)) & frame.columns.keys()
+        renamed = dict(names) | {name: name for name in context}
+        frame.columns = {name: frame.columns[own] for name, own in renamed.items()}
+        return frame
 
     def rows_with_answer(self, frame: Frame) -> Frame:
         """The rows that have an answer. Other rows are refused, or dropped if the user says so."""
@@ -167,8 +182,18 @@ class PromptPreprocessing(Tokenising):
                 kept = {k: v for k, v in example.items() if k != "answer" or split != "train"}
                 writer.add(kept, None if weights is None else weights[row])
             arrays |= writer.arrays(split)
-        examples.check_cuts()
+        examples.check()
         return arrays, examples
+
+
+def _as_json(cells: object) -> object:
+    """A column with its lists and dicts as text, since Parquet would give them all one type."""
+    if not isinstance(cells, list):
+        return cells
+    return [
+        json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else cell
+        for cell in cells
+    ]
 
 
 @keeps_processor
@@ -181,9 +206,10 @@ def read_prompts(
     messages: Names = None,
     template: str | None = None,
     chat: bool | None = None,
+    **context: ContextOption,
 ) -> Splits:
     """The table reader for a model that writes text. docs/language-models.md has its options."""
-    wording = wording_of(table.options, prompt, messages, template, chat)
+    wording = wording_of(table.options, prompt, messages, template, chat, **context)
     return read_splits(PromptPreprocessing, table, wording, pretrained, max_length)
 
 
@@ -226,6 +252,8 @@ def _prepare(
     wording = wording.matched_to(source)
     wording.check_template(source)
     roles = Roles.find(source, replace(options, target=[wording.answer]))
+    taken = (*wording.columns, *roles.dropped)
+    wording.context = {k: n for k, n in wording.context.items() if source.match(n) not in taken}
     used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}
     others = [name for name in source.names if name not in used]
     if options.target and wording.form == "text" and others:
@@ -235,16 +263,24 @@ def _prepare(
             f"{show_all(others)} unused. Name the prompt, as in {override('prompt', others[0])}, "
             f"or set {override('text', wording.answer)} in place of data.target.",
         )
+    is_alpaca = wording.verbatim and "instruction" in wording.prompt and "input" in others
+    if is_alpaca and not read_strings(source, ["input"]).strings("input").blank().all():
+        source.fail(
+            "unused_prompt",
+            "Column 'input' has a part of the prompts, and is unused. Set "
+            f"{override('prompt', *wording.prompt, 'input')}.",
+        )
     dialect = source.dialect.for_other_files()
     reader = kind(
         encoder.source, wording, source.names, roles.weight, options.missing_target, dialect
     )
     vars(reader)["encoder"] = encoder
-    frame = reader.rows_with_answer(read_strings(source, used))
+    frame = reader.rows_with_answer(reader.read_columns(source, {name: name for name in used}))
     inputs = {name: frame.columns[name] for name in wording.inputs}
     parts = split_rows(table, frame, roles, inputs, wording.inputs)
     arrays, examples = reader.encode(frame, parts)
     reader.longest_answer, overview = examples.longest, examples.table()
+    wording.filled, wording.shared = examples.usual_context()
     for split in list(files)[1:]:
         if roles.group and split not in table.vouched_splits():
             trained = frame.strings(roles.group)[parts["train"]].compact().values

@@ -47,6 +47,8 @@ class Rules:
         """A text model gets its columns in the order that they are listed in, or a query first."""
         self.spares_end_token = revision >= 4
         """A text model's rows aren't padded with the token that they end with."""
+        self.reads_chats_verbatim = revision >= 4
+        """Prompts and chats are learnt as written, with a row's system prompt and tools."""
 
 
 @dataclass
