@@ -32,6 +32,7 @@ prompt: null            # with task=causal_lm or seq2seq: the column, or columns
 messages: null          # in place of both: a column of chats
 template: null          # the prompt's wording, such as "Question: {prompt} Answer:"
 chat: null              # whether a prompt goes through the model's chat template; null if it has one
+# system, tools, history and chat_template_kwargs name those columns of a chat; false ignores one
 
 missing: []             # more spellings of "no value", such as -999
 missing_target: error   # or drop
