@@ -246,6 +246,9 @@ def show_outcome(output: Output, sweep: SweepRecord, top: int | None) -> None:
     trials = sweep["trials"]
     noun = "trial" if len(trials) == 1 else "trials"
     lines: list[Text | str] = [f"{len(trials)} {noun}: {status_counts(trials) or 'none started'}."]
+    if saved := sum(trial.get("steps_shared", 0) for trial in trials):
+        whole = sum(trial["steps"] for trial in trials)
+        lines.append(f"Common steps were trained once, which saved {saved:,} of {whole:,}.")
     by_reason: dict[str, list[TrialRecord]] = {}
     for trial in trials:
         if trial["status"] == Status.FAILED:

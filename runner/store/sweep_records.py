@@ -26,6 +26,8 @@ class TrialRecord(TypedDict):
     seconds: float
     steps_trained: NotRequired[int]
     """The steps that were computed for the trial, counting those that were computed again."""
+    steps_shared: NotRequired[int]
+    """The first steps, which another trial has trained for it."""
     threads: NotRequired[int]
     bases: NotRequired[list[int]]
     """The indices in the sweep's `bases` on which the trial ran."""

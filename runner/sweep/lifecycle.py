@@ -26,6 +26,7 @@ from runner.store.migrations import composed_again, edition_of, names_as_in
 from runner.store.places import remember
 from runner.store.run_folder import RunFolder, default_path, new_id, remove
 from runner.store.sweep_records import Request, SweepRecord
+from runner.sweep import extension
 from runner.sweep.basis import BasisKeeper, Guard, take_accepted
 from runner.sweep.checks import check_configs
 from runner.sweep.coordinator import Coordinator
@@ -33,6 +34,7 @@ from runner.sweep.folder import SweepFolder, digest_of, secrets_in
 from runner.sweep.launchers import Launcher, Local
 from runner.sweep.launchers.base import Requirements
 from runner.sweep.plan import Plan, as_choices, extended, read_request
+from runner.sweep.space import parse_sweeps
 from runner.sweep.state import SweepResult, SweepState, new_record
 
 _MAX_CHECKED = 500
@@ -86,15 +88,19 @@ def resume(
         record, (more, accepted) = _trusted_record(folder), take_accepted(read_request(words))
         held.enter_context(chdir(folder.find_workdir(record["workdir"])))
         basis = BasisKeeper(folder, record, accepted)
-        plan = _stored_plan(basis, held)
-        if more["overrides"] or more["space"]:
-            request = extended(plan.request, more, plan.space.keys)
-            plan, earlier = _plan_as_begun(record, request, folder.conf), plan
-            _refuse_changes(earlier, plan, folder)
+        plan = earlier = _stored_plan(basis, held)
+        typed = parse_sweeps(more["overrides"])
+        if typed or more["space"]:
+            varied = [*plan.space.keys, *extension.new_budgets(plan, typed)]
+            plan = _plan_as_begun(record, extended(plan.request, more, varied), folder.conf)
+            _refuse_changes(earlier, plan, folder, takes_keys=True)
+            extension.label_trials(record, earlier, plan)
+        state = SweepState(plan, folder, record)
+        extension.repeat_settings(state, earlier, typed)
         for file in record.get("config_files", {}).values():
             if file["copy"] and digest_of(Path(file["source"])) not in (file["digest"], None):
                 output.warn(f"{file['source']} has changed. The sweep goes on with its own copy.")
-        return _run(SweepState(plan, folder, record), basis, output, signals, debug)
+        return _run(state, basis, output, signals, debug)
 
 
 def _trusted_record(folder: SweepFolder) -> SweepRecord:
@@ -218,6 +224,10 @@ def _run(
             progress.begin(folder.shown, launcher.jobs, place)
             coordinator = Coordinator(guard, launcher, search, needs, progress, debug)
             coordinator.run(signals)
+        for obstacle in coordinator.families.obstacles:
+            output.note(f"Some trials couldn't share their common steps, as {obstacle}.")
+        if record["status"] == Status.FINISHED and not state.trials_left():
+            coordinator.families.tidy()
         if not edited and (edited := basis.edited_code()):
             output.warn(edited)
         result = SweepResult.of(record)
@@ -241,22 +251,25 @@ def _name(plan: Plan) -> str:
     return run_record.name_of(config) + ("" if given else "-sweep")
 
 
-def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder) -> None:
+def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder, takes_keys: bool = False) -> None:
     """Refuse a new plan whose trials would not be comparable with the existing ones."""
     advice = (
-        "A sweep can take more values for the keys that it varies, more sweep.seeds, and other "
-        "sweep or launcher settings. If more differs, choose another sweep.dir, or change one "
+        "`runner resume` can give a sweep more values, a new key with two or more values, another "
+        "budget, more sweep.seeds, and other sweep or launcher settings. If more differs, choose "
+        "another sweep.dir, or change one "
         f"trial with: runner resume {argument(Path(folder.shown, '000'))} KEY=VALUE"
     )
-    if set(old.space.keys) != set(new.space.keys):
+    added = set(new.space.keys) - set(old.space.keys)
+    if set(old.space.keys) - set(new.space.keys) or (added and not takes_keys):
         was, now = (", ".join(plan.space.keys) or "nothing" for plan in (old, new))
         raise ConfigError(f"{folder.shown} holds a sweep over {was}, not over {now}.\n{advice}")
     found: changes.Changes = {}
     for each in old.space.examples():
         first = old.compose(each)
-        found |= changes.changes_between(first.shown, new.compose(each).repeating(first).shown)
+        again = new.compose((*each, *extension.values_had(first, old, new))).repeating(first)
+        found |= changes.changes_between(first.shown, again.shown)
     launch = {key for key in found if is_within(key, *changes.LAUNCH_KEYS)} - {"sweep.folds"}
-    if found := {key: change for key, change in found.items() if key not in launch}:
+    if found := {key: change for key, change in found.items() if key not in launch | added}:
         listed = changes.describe(found)
         if not changes.without(found, *changes.LABELS):
             advice = "To change a sweep's tags or note, use `runner tag` or `runner note`."

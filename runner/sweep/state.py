@@ -129,7 +129,11 @@ class SweepState:
                     f"{folder.result} is damaged, so the sweep goes by its own record of the trial."
                 )
             return None
-        trial["steps_trained"] = steps_trained(trial) + max(0, steps - trial["steps"])
+        known = trial["steps"]
+        if steps and not known:
+            with suppress(StoreError, KeyError, TypeError):
+                known = trial["steps_shared"] = int(folder.read_record()["shared"]["steps"])
+        trial["steps_trained"] = steps_trained(trial) + max(0, steps - known)
         trial["steps"], trial["epochs"] = steps, epochs
         if result.status.is_done and "threads" not in trial:
             with suppress(StoreError, KeyError):
