@@ -68,7 +68,7 @@ class Embedding(Task, SplitEvents):
         pooling = Pooling.of(model)
         own = self.similarity or (pooling.similarity if pooling else "cosine")
         self.similarity = one_of("task.similarity", own, SIMILARITIES)
-        is_normalised = pooling and any(isinstance(last, Normalize) for last in pooling.steps[-1:])
+        is_normalised = pooling and len(pooling.steps) and isinstance(pooling.steps[-1], Normalize)
         if self.scale is None:
             self.scale = _SCALE if own == "cosine" or is_normalised else 1.0
 
@@ -87,7 +87,8 @@ class Embedding(Task, SplitEvents):
                 self._held_out.add(**own)
         places = torch.searchsorted(own["known"], labels).clamp(max=len(own["known"]) - 1)
         vectors, extras = own["vectors"][places], {"similarity": self.similarity}
-        return BatchResult(self._mean_loss(corpus, loss), None, vectors, labels, extras=extras)
+        mean = self._mean_loss(corpus, loss)
+        return BatchResult(mean, output=vectors, target=labels, extras=extras)
 
     def similarities(self, queries: Tensor, documents: Tensor) -> Tensor:
         """The logits (Q, D) that `compare` gets, with the index of each query's document."""
@@ -131,7 +132,7 @@ class Embedding(Task, SplitEvents):
         vectors = self.predict(_run(model, tokens[[place_of[label] for label in new]]))
         if len(new) < len(known):
             fresh = dict(zip(new, vectors, strict=True))
-            vectors = torch.stack([earlier.get(label, fresh.get(label)) for label in known])
+            vectors = torch.stack([fresh[n] if n in fresh else earlier[n] for n in known])
         labels = batch["labels"]
         return {"labels": labels, "known": labels.new_tensor(known), "vectors": vectors}
 

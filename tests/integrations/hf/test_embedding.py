@@ -363,3 +363,25 @@ def test_offline_a_models_pooling_is_not_guessed(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(UserError, match="Offline"):
         TextSettings.of("some/model", False, {})
+
+
+def test_lists_of_texts_read_like_rows_and_columns(project, tiny, train):
+    import pandas as pd
+
+    words = [*tiny("bert", **STEADY), *DATA, *IN_ORDER]
+    nested = [
+        {"q": "a", "d": ["fee", "it's "], "n": ["why", "is"]},
+        {"q": "my", "d": ["card"], "n": []},
+    ]
+    flat = [{"q": "a", "d": d, "n": "why", "m": "is"} for d in ("fee", "it's")]
+    write([*flat, {"q": "my", "d": "card"}])
+    train(*words, "data.negative=[n,m]")
+    write(nested, "lists.jsonl")
+    pd.DataFrame(nested).to_csv("lists.csv")
+    pd.DataFrame(nested).to_parquet("lists.parquet")
+    for kind in ("jsonl", "csv", "parquet"):
+        train(*words, "data.negative=n", f"data.path=lists.{kind}", run=kind)
+        assert project.weights(kind) == project.weights("run")
+    write([{"q": "a", "d": [{"text": "fee"}]}] * 2)
+    with pytest.raises(DataError, match="'d' holds lists"):
+        train(*words, run="dicts")

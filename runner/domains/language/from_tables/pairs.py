@@ -1,19 +1,24 @@
 """A table's queries with their documents and hard negatives, for `task=embedding`."""
 
+import ast
 import hashlib
+import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
 from typing import Self, TypedDict
+from unicodedata import normalize
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from runner.common.arguments import one_of
-from runner.common.types import Batch, Sample
+from runner.common.types import Batch, Data, Sample
 from runner.common.words import counted
 from runner.data.cache import Prepared, cached
 from runner.data.frames.dialect import Dialect, as_name, as_names
@@ -114,6 +119,7 @@ class PairPreprocessing(Tokenising):
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         source, role, name = self._open_new(Path(path))
         texts, cut = read_strings(source, [name]).strings(name).tolist(), 0
+        _texts_in(source, name, texts, takes_lists=False)
         for start in range(0, len(texts), batch_size):
             some = texts[start : start + batch_size]
             rows, shortened = self.tokens(some, role)
@@ -150,7 +156,8 @@ class PairPreprocessing(Tokenising):
 
     def whole_pairs(self, frame: Frame) -> Frame:
         """The rows with a query and a document. Others are refused, or dropped if the user says."""
-        blanks = np.stack([frame.strings(name).blank() for name in self.columns[:2]])
+        columns = (frame.strings(name) for name in self.columns[:2])
+        blanks = np.stack([each.mapped(_without_empty_list).blank() for each in columns])
         if not (blank := blanks.any(0)).any():
             return frame
         if blank.all() or self.missing_target == "error":
@@ -170,16 +177,24 @@ class PairPreprocessing(Tokenising):
         for name in filter(frame.columns.__contains__, self.columns):
             role, cut = ROLES[name != self.columns[0]], 0
             column = frame.strings(name)[rows].compact()
-            texts, prompt = column.values.to_pylist(), self.text.prompts[role]
-            places.append(column.codes + len(labels))
-            labels += [_label(prompt, text) if text else NO_TEXT for text in texts]
+            cells = _texts_in(frame.source, name, column.values.to_pylist(), role == "document")
+            width = max(1, *map(len, cells))
+            cells = [cell + [""] * (width - len(cell)) for cell in cells]
+            texts = list(dict.fromkeys(text for cell in cells for text in cell))
+            place_of = {text: place for place, text in enumerate(texts, len(labels))}
+            places.append(np.array([list(map(place_of.get, cell)) for cell in cells])[column.codes])
+            labels += [_label(self.text.prompts[role], text) if text else NO_TEXT for text in texts]
             for start in range(0, len(texts), _TEXTS_AT_A_TIME):
                 some, shortened = self.tokens(texts[start : start + _TEXTS_AT_A_TIME], role)
                 cut += shortened
                 for ids in some:
                     writer.add({"ids": ids})
             self._check_cuts(frame.source, cut, len(texts), f"{split} text", f" in {show(name)}")
-        pointers = {f"{split}/rows": np.stack(places, 1), f"{split}/labels": np.array(labels)}
+        # A list of documents makes a row for each.
+        row, slot = np.nonzero(np.array(labels)[places[1]] != NO_TEXT)
+        places = [each[row] for each in places]
+        places[1] = np.take_along_axis(places[1], slot[:, None], 1)
+        pointers = {f"{split}/rows": np.hstack(places), f"{split}/labels": np.array(labels)}
         return writer.arrays(split) | pointers
 
     def tokens(self, texts: Sequence[str], role: str) -> tuple[list[list[int]], int]:
@@ -245,7 +260,8 @@ class PairPreprocessing(Tokenising):
             row["input_ids"][row["attention_mask"].bool()],
             *(t[t >= 0] for t in row["target"]),
         ]
-        parts = zip(self.columns, texts, row["labels"].tolist(), strict=False)
+        names = [*self.columns[:2], *(f"negative {n}" for n in range(1, len(texts) - 1))]
+        parts = zip(names, texts, row["labels"].tolist(), strict=True)
         return {name: self.encoder.text(ids.tolist()) for name, ids, key in parts if key != NO_TEXT}
 
 
@@ -288,8 +304,9 @@ def read_pairs(
     arrays, found = cached("pairs", key, lambda: _prepare(table, reader))
     reader = PairPreprocessing.from_description(found["description"] | {"source": pretrained})
     splits = dict.fromkeys(name.partition("/")[0] for name in arrays)
+    sets: dict[str, Data] = {split: Pairs(arrays, split, encoder.pad) for split in splits}
     return Splits(
-        **{split: Pairs(arrays, split, encoder.pad) for split in splits},
+        **sets,
         preprocessing=reader.with_source_files(table.source_files()),
         fingerprint=digest_of(arrays),
         vouched=["val", "test"],
@@ -320,6 +337,34 @@ def _prepare(table: Table, reader: PairPreprocessing) -> Prepared[_Metadata]:
         if split not in table.vouched_splits():
             _check_copies(other.source, arrays, split)
     return arrays, _Metadata(description=reader.describe())
+
+
+def _texts_in(source: Source, name: str, cells: list[str], takes_lists: bool) -> list[list[str]]:
+    """Each cell's texts. There may be several, if every cell of the column is a list."""
+    lists = list(takewhile(lambda found: found is not None, map(_as_list, filter(None, cells))))
+    if len(lists) < sum(map(bool, cells)) or not lists:
+        return [[cell] for cell in cells]
+    if not (takes_lists and all(isinstance(text, str) for each in lists for text in each or ())):
+        wanted = "a text or a list of texts" if takes_lists else "one text"
+        raise DataError(
+            f"{source.path}: column {show(name)} holds lists such as {show(max(cells))}, but a "
+            f"cell must be {wanted}. Give each text a row of its own."
+        )
+    return [
+        [normalize("NFC", str(text).strip()) for text in _as_list(cell) or ()] for cell in cells
+    ]
+
+
+def _as_list(cell: str) -> list[object] | None:
+    for parse in (json.loads, ast.literal_eval) if cell.startswith("[") else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(found := parse(cell), list):  # pandas writes a list as Python prints it.
+                return found
+    return None
+
+
+def _without_empty_list(cell: str) -> str:
+    return "" if re.fullmatch(r"""\[[\s,'"]*\]""", cell) else cell
 
 
 def _check_copies(source: Source, arrays: Arrays, split: str) -> None:
