@@ -1,4 +1,4 @@
-"""Evaluators of language: perplexity, tagged spans, and generated text against references."""
+"""Evaluators of language: perplexity, preferences, tagged spans, and generated text."""
 
 import math
 import re
@@ -48,6 +48,31 @@ class Perplexity(LabelEvaluator):
     def compute(self) -> dict[str, float]:
         mean = torch.tensor(ratio(self.surprise, self.weight), dtype=torch.float64)
         return {"perplexity": mean.exp().item()}  # overflows to inf, where math.exp would raise
+
+
+class PreferenceAccuracy(Evaluator):
+    """How often the chosen answer has the higher reward, and by how much on average.
+
+    It takes rewards shaped (pairs, 2), with the chosen answer's first. A tie counts as a miss.
+    """
+
+    type = "preference"
+    names = {"preference_accuracy": "max", "reward_margin": None}
+    sums = ("hits", "margin", "weight")
+    hits: Tensor | float
+    margin: Tensor | float
+    weight: Tensor | float
+
+    def update(self, output: ModelOutput, target: Batch = None, weight: Batch = None) -> None:
+        if not isinstance(output, Tensor) or output.shape[1:] != (2,):
+            raise self._error("expected the rewards of task=preference, shaped (pairs, 2).")
+        margins, weight = (output[:, 0] - output[:, 1]).double(), self._weights(weight, output)
+        self.add(hits=weighted_sum((margins > 0).double(), weight))
+        self.add(margin=weighted_sum(margins, weight), weight=total_weight(weight, len(margins)))
+
+    def compute(self) -> dict[str, float]:
+        accuracy, margin = ratio(self.hits, self.weight), ratio(self.margin, self.weight)
+        return {"preference_accuracy": accuracy, "reward_margin": margin}
 
 
 class Chunk(LabelEvaluator):
