@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common import findings
 from runner.common.arguments import one_of
 from runner.common.types import Batch, Json, ModelOutput
 from runner.domains.language.retrieval import NO_TEXT, SIMILARITIES, Collected, Corpus
@@ -47,6 +48,7 @@ class Embedding(Task, SplitEvents):
     similarity: str | None = None
     scale: float | None = None
     _held_out: Collected | None = None
+    _has_had_negatives = False
 
     def __init__(
         self,
@@ -81,6 +83,7 @@ class Embedding(Task, SplitEvents):
         labels, own = batch["labels"], self._embed_batch(model, batch)
         if self._held_out is None:
             corpus = Corpus(self.whole_batch(own))
+            self._has_had_negatives |= len(corpus.documents) > 1
         else:  # Only the loss of the whole split is reported, by `finish_evaluation`.
             corpus = Corpus(own)
             if self.held_out_rows:
@@ -95,6 +98,17 @@ class Embedding(Task, SplitEvents):
         return SIMILARITIES[self.similarity or "cosine"](queries, documents) * (
             self.scale or _SCALE
         )
+
+    def after_step(self, model: nn.Module) -> None:
+        super().after_step(model)
+        if self._has_had_negatives or (counter := self.counter) is None:
+            return
+        if counter.step + 1 in (counter.steps_per_epoch, counter.total_steps):
+            findings.fail(
+                "no_negatives",
+                "Each step has had only one document, so it has no negatives, and nothing "
+                "is learnt. Raise loader.batch_size or trainer.accumulate, or set data.negative.",
+            )
 
     def start_evaluation(self, name: str) -> None:
         self._held_out = Collected()
@@ -165,7 +179,8 @@ class EmbeddingDecoder(Decoder):
         return {self.main_column: values.tolist()}
 
     def exported(self, output: ModelOutput, predictions: bool) -> dict[str, Tensor]:
-        return {self.main_column: self.task.predict(output)}
+        # In ONNX, the name `embedding` would clash with the value of the first embedding layer.
+        return {EMBEDDING: self.task.predict(output)}
 
     def constants(self, predictions: bool) -> dict[str, Json]:
         return {"similarity": self.task.similarity}

@@ -321,6 +321,8 @@ class Bag(nn.Module):
 
 @pytest.mark.parametrize("is_own", [False, True])
 def test_a_graph_gives_the_embedding(project, tiny, train, is_own):
+    import onnxruntime
+
     model = tiny("bert")
     if is_own:
         project.write("bag.py", BAG)
@@ -333,6 +335,10 @@ def test_a_graph_gives_the_embedding(project, tiny, train, is_own):
     found = torch.export.load("model.pt2").module()(tokens["input_ids"], tokens["attention_mask"])
     np.testing.assert_allclose(found, vectors(TEXTS[:2]), atol=1e-5)
     if is_own:
+        runner.export("run", "model.onnx", quiet=True)
+        feed = {name: tokens[name].numpy() for name in ("input_ids", "attention_mask")}
+        (in_onnx,) = onnxruntime.InferenceSession("model.onnx").run(["sentence_embedding"], feed)
+        np.testing.assert_allclose(in_onnx, found, atol=1e-5)
         with pytest.raises(DataError, match="one vector for each text"):
             train(*model, *DATA, "+model.pools=false", run="states")
 
@@ -354,6 +360,14 @@ def test_a_row_without_its_document_is_named(tiny, train):
     write([*make_rows(5), {"q": "why", "d": " "}])
     with pytest.raises(DataError, match="line 6.*'d' is empty"):
         train(*tiny("bert"), *DATA)
+
+
+def test_steps_without_negatives_stop_the_run(tiny, train):
+    write(make_rows(5))
+    words = [*tiny("bert"), *DATA, "loader.batch_size=1", "trainer.epochs=1"]
+    with pytest.raises(UserError, match="only one document"):
+        train(*words)
+    assert train(*words, "trainer.accumulate=2", run="pairs").metrics["train/loss"] > 0
 
 
 def test_offline_a_models_pooling_is_not_guessed(monkeypatch, tmp_path):

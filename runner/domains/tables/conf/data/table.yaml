@@ -33,6 +33,7 @@ messages: null          # in place of both: a column of chats
 template: null          # the prompt's wording, such as "Question: {prompt} Answer:"
 chat: null              # whether a prompt goes through the model's chat template; null if it has one
 # system, tools, history and chat_template_kwargs name those columns of a chat; false ignores one
+# query, document and negative name the columns of task=embedding
 
 missing: []             # more spellings of "no value", such as -999
 missing_target: error   # or drop
