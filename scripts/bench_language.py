@@ -1,10 +1,10 @@
 """Fine-tuning on Banking77, against transformers, trl and sentence-transformers.
 
-    python scripts/bench_language.py banking_train.csv [--workloads chats ...] [--repeats 3]
+    python scripts/bench_language.py banking_train.csv banking_test.csv [--workloads chats ...]
 
-The file has the columns `text` and `category`. Each contender is a whole process that trains for
+The files have the columns `text` and `category`. Each contender is a whole process that trains for
 one epoch on the same random rows, clips at 1, validates nothing, and saves a checkpoint. The median
-is shown.
+is shown. Embedders are then scored on the second file, by sentence-transformers.
 """
 
 import argparse
@@ -97,21 +97,44 @@ def preference(rows: Rows, folder: Path) -> Commands:
     return against_trl("preference", lines, folder, 8, "task=preference", *columns)
 
 
+def embedding(rows: Rows, folder: Path) -> Commands:
+    given = (MINI_LM, write_csv(folder / "rows.csv", rows), 32, 1e-4)
+    theirs = [sys.executable, PEERS / "st_trainer.py", *given, "model"]
+    own = ours(*given, "task=embedding", "data.query=text", "data.document=category")
+    return {
+        "runner, fp32": own,
+        "ST, fp32": theirs,
+        "ST, any rows": [*theirs, "duplicates"],
+        "runner, bf16": [*own, "trainer.precision=bf16"],
+        "ST, bf16": [*theirs, "bf16"],
+    }
+
+
 WORKLOADS = {
     "classifier": Workload(2400, classifier),
     "chats": Workload(480, chats),
     "preference": Workload(160, preference),
+    "embedding": Workload(2400, embedding),
 }
 
 
-def run_cold(words: list[object]) -> Measured:
-    with tempfile.TemporaryDirectory() as folder:
-        return measure(words, Path(folder), {"RUNNER_CACHE": f"{folder}/cache"})
+def run_cold(words: list[object], test_file: Path | None) -> Measured:
+    """The figures of a run in a new folder. Its `output` is the score on `test_file`, if given."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, cache = Path(name), {"RUNNER_CACHE": f"{name}/cache"}
+        found, score = measure(words, folder, cache), ""
+        if test_file:
+            if words[0] == RUNNER:
+                measure([RUNNER, "export", "last", "--format", "hf", "-o", "model"], folder, cache)
+            scorer = [sys.executable, PEERS / "st_trainer.py", "model", test_file.absolute()]
+            score = measure(scorer, folder).output.splitlines()[0]
+        return found._replace(output=score)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
+    parser.add_argument("test_file", type=Path)
     parser.add_argument("--rows", type=int, help="in place of each workload's own number")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -124,13 +147,15 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             commands = WORKLOADS[name].contenders(rows, Path(folder))
             # In turns, so that a busy minute hits them alike.
-            turns = [list(map(run_cold, commands.values())) for _ in range(options.repeats)]
+            scored = [options.test_file if name == "embedding" else None]
+            scored += [None] * (options.repeats - 1)
+            turns = [[run_cold(words, file) for words in commands.values()] for file in scored]
         for contender, runs in zip(commands, zip(*turns, strict=True), strict=True):
             wall, cpu, peak = (statistics.median(run[n] for run in runs) for n in range(3))
             if contender.startswith("runner"):
                 own = wall
             figures = f"{wall:>7.1f} {cpu:>7.1f} {peak / 1e6:>8.0f} {wall / own:>10.2f}x"
-            print(f"{name:<11} {contender:<17} {figures}", flush=True)
+            print(f"{name:<11} {contender:<17} {figures}  {runs[0].output}", flush=True)
 
 
 if __name__ == "__main__":
