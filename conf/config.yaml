@@ -69,13 +69,14 @@ hooks: # unit: epoch, step, minute or never. null switches a hook off.
   baselines: { linear: false, boosted: false } # Fitted and scored on the same splits.
 sweep:
   dir: null
-  sampler: grid # random, tpe
+  sampler: grid # auto, random, tpe
+  budget: null # How many full trainings' worth of steps to spend.
   trials: null # How many settings to try.
   minutes: null # After this long, no new setting starts.
   trial_minutes: null # A trial that takes longer is stopped, and fails alone.
   seed: 0 # The sampler's.
   pruner: null # asha, median
-  grace: 1 # Evaluations before a trial can be pruned.
+  grace: 1 # Evaluations before a trial can be paused.
   seeds: 1
   folds: 1
   jobs: auto

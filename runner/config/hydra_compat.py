@@ -45,7 +45,7 @@ _ADVICE = {
     "hydra.output_subdir": "The config is saved as config.yaml in the run's folder.",
     "hydra.sweep.subdir": "Trials are numbered folders in sweep.dir.",
     "hydra.sweeper.direction": "Use monitor.metric and monitor.mode.",
-    "hydra.sweeper": "Use sweep.sampler=grid|random|tpe and sweep.trials.",
+    "hydra.sweeper": "Use sweep.sampler=grid|auto|random|tpe and sweep.trials.",
     "hydra.launcher": "Use launcher=local|ray|slurm, and the keys under `launcher`.",
     "hydra.callbacks": "Use `hooks`.",
     "hydra.job_logging": "What is printed is kept in train.log. For trackers, use `loggers`.",

@@ -90,7 +90,8 @@ class MonitorSettings(Section):
 
 class SweepSettings(Section):
     dir: Text | None
-    sampler: Annotated[Literal["grid", "random", "tpe"], any_case()]
+    sampler: Annotated[Literal["grid", "auto", "random", "tpe"], any_case()]
+    budget: Positive | None
     trials: Whole1 | None
     minutes: Positive | None
     trial_minutes: Positive | None

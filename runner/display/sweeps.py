@@ -16,7 +16,7 @@ from rich.text import Text
 
 from runner.common.status import Status
 from runner.common.words import argument, counted
-from runner.display.board import Board, Cell, Column, status_cell
+from runner.display.board import STATUS_STYLES, Board, Cell, Column, status_cell
 from runner.display.output import Output
 from runner.display.standings import (
     INTERVAL,
@@ -46,13 +46,17 @@ class SweepProgress:
     The table is drawn only in `update`, as a thread of its own would make forking unsafe.
     """
 
-    def __init__(self, output: Output, sweep: SweepRecord, count: float) -> None:
-        self.output, self.sweep, self.count = output, sweep, count
-        self._ended: list[TrialRecord] = []
+    def __init__(
+        self, output: Output, sweep: SweepRecord, count: float, budget: float | None = None
+    ) -> None:
+        self.output, self.sweep, self.count, self.budget = output, sweep, count, budget
+        self._ended: dict[int, TrialRecord] = {}
+        """By number, the latest last. A trial that was paused ends more than once."""
         self._warned: set[str] = set()
         self._live: Live | None = None
         self._began = self._last = time.monotonic()
         self._stopping = False
+        self._done_before = self._done()[0]
 
     def __enter__(self) -> Self:
         if self.output.is_live:
@@ -74,6 +78,8 @@ class SweepProgress:
         to_run = (Status.PENDING, Status.INTERRUPTED)
         done = sum(trial["status"] not in to_run for trial in self.sweep["trials"])
         count = "trials" if math.isinf(self.count) else counted(int(self.count), "trial")
+        if self.budget:
+            count = f"trials for {self.budget:g} trainings' worth of steps in all"
         self.output.line(Text.assemble(("Sweep ", "bold"), literal(folder)))
         before = f"{counted(done, 'trial')} done already. " if done else ""
         self.output.note(f"{before}Running {count}, {jobs} at a time, {place}.")
@@ -97,12 +103,13 @@ class SweepProgress:
         self._last = time.monotonic()
 
     def ended(self, trial: TrialRecord) -> None:
-        self._ended.append(trial)
+        self._ended.pop(trial["number"], None)
+        self._ended[trial["number"]] = trial
         if self._live is None or trial["status"] == Status.FAILED:
             figure = f"{self.sweep['metric']} {number(trial['value'])}"
             figure = trial["error"].partition("\n")[0] if trial["error"] else figure
             self.output.note(
-                f"[{self._position()}] trial {trial['number']} {trial['status']} "
+                f"[{self._position()}] trial {trial['number']} {_status_text(trial)} "
                 f"({params_text(trial)}): {figure}".replace(" ():", ":")
             )
             self._last = time.monotonic()
@@ -112,15 +119,20 @@ class SweepProgress:
             self._warned.add(message)
             self.output.warn(message)
 
-    def _done(self) -> int:
-        """How many trials have ended, counting the repeats that were skipped after pruning."""
+    def _done(self) -> tuple[float, float]:
+        """How much is done, and of how much: in trainings, or in trials with the skipped ones."""
+        if self.budget:
+            return round(self.sweep.get("trainings", 0), 1), self.budget
         settings, trials = self.sweep["settings"], self.sweep["trials"]
-        pruned = (settings[t["setting"]] for t in self._ended if t["status"] == Status.PRUNED)
-        spared = sum(trials[n]["status"] == Status.SKIPPED for s in pruned for n in s["trials"])
-        return len(self._ended) + spared
+        begun = {trial["setting"] for trial in self._ended.values()}
+        spared = (
+            trials[n]["status"] == Status.SKIPPED for s in begun for n in settings[s]["trials"]
+        )
+        return min(self.count, len(self._ended) + sum(spared)), self.count
 
     def _position(self) -> str:
-        return str(self._done()) + ("" if math.isinf(self.count) else f"/{int(self.count)}")
+        done, whole = self._done()
+        return f"{done:g}" + ("" if math.isinf(whole) else f"/{whole:g}")
 
     def _frame(self, running: Mapping[int, float]) -> RenderableType:
         room = max(1, self.output.console.height - 8)
@@ -129,7 +141,8 @@ class SweepProgress:
             for n, seconds in list(running.items())[:room]
         ]
         latest = min(_LATEST_TRIALS, room - len(going))
-        rows = [*(self._ended[-latest:] if latest else ()), *going]
+        ended = [trial for number, trial in self._ended.items() if number not in running]
+        rows = [*(ended[-latest:] if latest else ()), *going]
         keys = varied_keys(rows)
         figures = (str(self.sweep["metric"]), "epoch", "time")
         columns = [
@@ -146,13 +159,14 @@ class SweepProgress:
         return Group(Board(columns, cells), self._bar())
 
     def _bar(self) -> Table:
-        done, elapsed = self._done(), time.monotonic() - self._began
+        (done, whole), elapsed = self._done(), time.monotonic() - self._began
         figures = [duration(elapsed)]
-        if done and not math.isinf(self.count):
-            figures.append(f"{duration(elapsed * max(0, self.count - done) / done)} left")
+        if done > self._done_before and not math.isinf(whole):
+            left = elapsed * max(0, whole - done) / (done - self._done_before)
+            figures.append(f"{duration(left)} left")
         if best := self.sweep["best"]:
             figures.append(f"best {number(best['value'])} (trial {best['trial']})")
-        bar = ProgressBar(None if math.isinf(self.count) else self.count, done, 24)
+        bar = ProgressBar(None if math.isinf(whole) else whole, done, 24)
         grid = Table.grid(padding=(0, 2))
         grid.add_row(Text(self._position(), "cyan"), bar, Text("  ".join(figures), no_wrap=True))
         return grid
@@ -166,7 +180,11 @@ def show_leaderboard(output: Output, sweep: SweepRecord) -> None:
         retry = ", and retry failures" if sweep["status"] == Status.FAILED else ""
         output.note(f"To continue{retry}: {command}")
     elif any(trial["status"] == Status.PENDING for trial in sweep["trials"]):
-        output.note(f"The time is up. To run the rest: {command} sweep.minutes=null")
+        if "trainings" in sweep:
+            lifted = "sweep.budget=null sweep.minutes=null"
+            output.note(f"The budget or the time is used up. To run the rest: {command} {lifted}")
+        else:
+            output.note(f"The time is up. To run the rest: {command} sweep.minutes=null")
 
 
 def show_trials(output: Output, sweep: SweepRecord) -> None:
@@ -175,7 +193,8 @@ def show_trials(output: Output, sweep: SweepRecord) -> None:
     for trial in sweep["trials"]:
         label = Text(f"{trial['number']:>{width}}  ", "dim")
         output.line(label + literal(shlex.join(trial["overrides"])))
-    later = " The search chooses any others from the results." if sweep["sampler"] == "tpe" else ""
+    learns = sweep["sampler"] in ("auto", "tpe")
+    later = " The search chooses any others from the results." if learns else ""
     output.note(f"{counted(len(sweep['trials']), 'trial')}.{later} Nothing was written.")
 
 
@@ -234,6 +253,13 @@ def params_text(row: SettingRecord | TrialRecord) -> str:
     return " ".join(f"{key}={value_text(value)}" for key, value in row["params"].items())
 
 
+def _status_text(trial: TrialRecord) -> str:
+    """The status, and for a paused trial how far it got, as its value is only from there."""
+    if trial["status"] == Status.PAUSED and (total := trial.get("total_steps")):
+        return f"paused at {trial['steps'] / total:.0%}"
+    return str(trial["status"])
+
+
 def status_counts(trials: Sequence[TrialRecord]) -> str:
     counts = Counter(trial["status"].replace("_", " ") for trial in trials)
     return ", ".join(f"{count} {status}" for status, count in counts.items())
@@ -249,6 +275,11 @@ def show_outcome(output: Output, sweep: SweepRecord, top: int | None) -> None:
     if saved := sum(trial.get("steps_shared", 0) for trial in trials):
         whole = sum(trial["steps"] for trial in trials)
         lines.append(f"Common steps were trained once, which saved {saved:,} of {whole:,}.")
+    if any(trial["status"] == Status.PAUSED for trial in trials):
+        steps, trainings = sweep.get("steps_trained", 0), sweep.get("trainings", 0)
+        lines.append(f"They took {steps:,} steps, as many as {trainings:.1f} full trainings.")
+        if not sweep["best"]:
+            lines.append("No setting has finished, so none is ranked.")
     by_reason: dict[str, list[TrialRecord]] = {}
     for trial in trials:
         if trial["status"] == Status.FAILED:
@@ -293,6 +324,8 @@ def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -
             value += f" ± {number(setting['spread'])}"
         status = sweep["trials"][numbers[0]]["status"] if len(numbers) == 1 else setting["status"]
         last = [status_cell(status)]
+        if status == Status.PAUSED:
+            last = [Text(_status_text(sweep["trials"][numbers[0]]), STATUS_STYLES[status])]
         if standing and is_ranked:
             last = [interval_cell(standing.estimates[place]), Cell(verdict_text(standing, place))]
         elif standing:

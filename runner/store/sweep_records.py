@@ -28,6 +28,10 @@ class TrialRecord(TypedDict):
     """The steps that were computed for the trial, counting those that were computed again."""
     steps_shared: NotRequired[int]
     """The first steps, which another trial has trained for it."""
+    total_steps: NotRequired[int]
+    """The steps in the trial's whole budget."""
+    goal: NotRequired[int]
+    """The rung at which the trial is to pause, or did."""
     threads: NotRequired[int]
     bases: NotRequired[list[int]]
     """The indices in the sweep's `bases` on which the trial ran."""
@@ -121,6 +125,14 @@ class Start(TypedDict):
     params: Params
 
 
+class ModelRecord(TypedDict, total=False):
+    """What `sweep.sampler=auto` has learnt and can't work out again from the trials."""
+
+    kernel: list[float]
+    age: int
+    """How many jobs had run when the kernel was tuned."""
+
+
 class SweepRecord(TypedDict):
     format: int
     dir: str
@@ -137,6 +149,9 @@ class SweepRecord(TypedDict):
     trials: list[TrialRecord]
     settings: list[SettingRecord]
     steps_trained: NotRequired[int]
+    trainings: NotRequired[float]
+    """`steps_trained` in the unit of `sweep.budget`."""
+    model: NotRequired[ModelRecord]
     defaults: NotRequired[int]
     """The edition of the built-in defaults that the trials take."""
     starts: NotRequired[dict[str, Start]]

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections import Counter, deque
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from runner.common.files.atomic import writing
 from runner.common.files.json_files import write_json
@@ -19,20 +18,17 @@ from runner.display.sweeps import SweepProgress
 from runner.errors import DataError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
+from runner.sweep.agenda import Agenda
 from runner.sweep.basis import Guard
 from runner.sweep.families import Families
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit
-from runner.sweep.space import MAX_TRIALS
-from runner.sweep.state import changed_settings, has_ended
+from runner.sweep.state import changed_settings
 from runner.sweep.trial import TrialSpec
-
-if TYPE_CHECKING:
-    from runner.sweep.search import Search
 
 _MAX_ATTEMPTS = 4
 """How often a trial is started if its machine keeps being lost."""
-_MAX_FAILURES = 10
-"""A search with only a time budget ends after this many failed settings, if none succeeded."""
+_ALWAYS_SAVED = 100
+"""Up to this many trials, a search saves sweep.json before each start."""
 _SECONDS_BETWEEN_SAVES = 1.0
 
 
@@ -41,21 +37,18 @@ class Coordinator:
         self,
         guard: Guard,
         launcher: Launcher,
-        search: Search | None,
+        agenda: Agenda,
         needs: Requirements,
         progress: SweepProgress,
         debug: bool,
     ) -> None:
         self.guard, self.state, self.options = guard, guard.state, needs.options
-        self.launcher, self.search, self.progress, self.debug = launcher, search, progress, debug
+        self.launcher, self.agenda, self.progress, self.debug = launcher, agenda, progress, debug
         self._secrets = Secrets(needs.environment)
         self.families = Families(self.state, guard.basis.number)
         self.signal = 0
         self._stopping = False
         self._data_has_changed = False
-        self._may_draw = self.options.sampler != "grid"
-        waiting = (trial for trial in self.state.trials if not has_ended(trial))
-        self._waiting = deque(sorted(waiting, key=lambda trial: trial["status"] == Status.PENDING))
         self._running: dict[int, tuple[TrialSpec, float]] = {}
         """The running trials by number, each with the time of its start."""
         self._machines_lost: Counter[int] = Counter()
@@ -86,53 +79,24 @@ class Coordinator:
             raise
         self.state.record["status"] = Status.INTERRUPTED if self.signal else self.state.end_status
         self._save(durable=True)
+        self.agenda.write_journal()
 
     def _start_more(self) -> bool:
         """Fill the launcher's free places. Returns whether any trial is running."""
         while len(self._running) < self.launcher.jobs and not self._stopping:
-            if self._data_has_changed or (trial := self._next_trial()) is None:
+            if self._data_has_changed:
+                break
+            seconds = time.monotonic() - self._began
+            if (trial := self.agenda.next_trial(seconds, self.families.holds)) is None:
                 break
             self._start(trial)
         return bool(self._running)
 
-    def _next_trial(self) -> TrialRecord | None:
-        minutes = self.options.minutes
-        in_time = minutes is None or time.monotonic() - self._began < minutes * 60
-        for trial in self._waiting:
-            setting = self.state.settings[trial["setting"]]
-            first = self.state.trials[setting["trials"][0]]
-            # The pruner judges a setting by its first repeat, so the others wait for that.
-            must_wait = self.options.pruner and trial is not first and not has_ended(first)
-            must_wait = must_wait or self.families.holds(trial)
-            has_begun = setting["status"] != Status.PENDING
-            if not has_ended(trial) and not must_wait and (in_time or has_begun):
-                self._waiting.remove(trial)
-                return trial
-        return self._draw_setting() if in_time and self._may_draw else None
-
-    def _draw_setting(self) -> TrialRecord | None:
-        """Add a setting from the search, and return its first trial."""
-        state, most = self.state, self.options.trials
-        statuses = Counter(setting["status"] for setting in state.settings)
-        hopeless = statuses[Status.FAILED] >= _MAX_FAILURES and not any(s.is_done for s in statuses)
-        if self.search is None or (len(state.settings) >= most if most else hopeless):
-            return None
-        if len(state.trials) + self.options.seeds * self.options.folds > MAX_TRIALS:
-            return None
-        if (combination := self.search.ask(len(state.settings), state.known)) is None:
-            self._may_draw = False
-            return None
-        first, *others = state.trials_of(state.add_setting(combination))
-        self._save()  # Save before the trial starts, as a resume can't guess what was drawn.
-        self._waiting.extend(others)
-        return first
-
     def _start(self, trial: TrialRecord) -> None:
-        setting, number = self.state.settings[trial["setting"]], trial["number"]
-        in_study = self.search.add(setting) if self.search else None
-        pruning = None
-        if self.options.pruner and in_study is not None and number == setting["trials"][0]:
-            pruning = self.state.folder.journal, in_study, self.options.pruner, self.options.grace
+        number, pause = trial["number"], self.agenda.pause_point(trial)
+        # A resume can't guess what was drawn. In a large sweep, that loses only seconds of work.
+        if self.agenda.scheduler and len(self.state.trials) <= _ALWAYS_SAVED:
+            self._save()
         try:
             config = self.state.plan.compose_trial(trial["overrides"], trial["dir"])
             self.guard.before_trial(trial, config.changed({}), self.launcher)
@@ -141,12 +105,12 @@ class Coordinator:
             self._fail(trial, str(error))
             return
         code, minutes = self.guard.basis.kept_code, self.options.trial_minutes
-        spec = TrialSpec(number, Path(trial["dir"]), config, code, pruning, self.debug, minutes)
-        spec = spec if pruning else replace(spec, sharing=self.families.begin(trial))
+        spec = TrialSpec(number, Path(trial["dir"]), config, code, self.debug, minutes, pause)
+        spec = replace(spec, sharing=self.families.begin(trial))
         spec.reply.clear()
         self.launcher.start(spec)
         trial["status"] = Status.INTERRUPTED  # The right status if this process is killed.
-        self.state.update_setting(setting)
+        self.state.update_setting(self.state.settings[trial["setting"]])
         self._running[number] = spec, time.monotonic()
 
     def _tick(self) -> None:
@@ -179,7 +143,8 @@ class Coordinator:
             self._data_has_changed = True
             self._fail(trial, str(changed))
             return
-        if result is not None and result.status.is_done:
+        has_paused = report is not None and report.status == Status.PAUSED
+        if result is not None and (result.status.is_done or has_paused):
             if (resumed := changed_settings(trial)) is None:
                 self._record(trial, result.status)
             else:
@@ -205,7 +170,7 @@ class Coordinator:
         self._machines_lost[trial["number"]] += exit.lost
         if again := exit.lost and self._machines_lost[trial["number"]] < _MAX_ATTEMPTS:
             self.progress.warn(f"Trial {trial['number']} will be resumed. {exit.reason}")
-            self._waiting.appendleft(trial)
+            self.agenda.retry(trial)
         return again
 
     def _fail(self, trial: TrialRecord, error: str | None, details: str | None = None) -> None:
@@ -216,10 +181,8 @@ class Coordinator:
 
     def _record(self, trial: TrialRecord, status: Status) -> None:
         trial["status"] = status
-        setting = self.state.settings[trial["setting"]]
-        self.state.update_setting(setting)
-        if self.search and all(map(has_ended, self.state.trials_of(setting))):
-            self.search.tell(setting)
+        self.state.update_setting(self.state.settings[trial["setting"]])
+        self.agenda.ended(trial)
         self.progress.ended(trial)
 
     def _save(self, durable: bool = False) -> None:

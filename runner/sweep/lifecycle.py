@@ -27,6 +27,7 @@ from runner.store.places import remember
 from runner.store.run_folder import RunFolder, default_path, new_id, remove
 from runner.store.sweep_records import Request, SweepRecord
 from runner.sweep import extension
+from runner.sweep.agenda import Agenda, trials_left
 from runner.sweep.basis import BasisKeeper, Guard, take_accepted
 from runner.sweep.checks import check_configs
 from runner.sweep.coordinator import Coordinator
@@ -166,12 +167,7 @@ def preview(request: Request) -> SweepResult:
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
         launcher.check(_check(state, len(state.trials) or math.inf, held))
     if plan.options.sampler != "grid":
-        from runner.sweep.search import Search
-
-        search = Search(plan, "min", [], None)
-        for number in range(search.known_in_advance):
-            if (combination := search.ask(number, state.known)) is not None:
-                state.add_setting(combination)
+        Agenda(state).add_first_settings()
     result = SweepResult.of(state.record | {"status": Status.PENDING})
     result.update(dir=None, trials=[{**trial, "dir": None} for trial in result.trials])
     return result
@@ -193,7 +189,7 @@ def _run(
         output.warn(edited)
     state.reset_unfinished()
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
-        if not ((count := state.trials_left()) or same_command):
+        if not ((count := trials_left(state)) or same_command):
             return _nothing_left(state, output)
         needs = _check(state, count, held)
         output.hide_environment(needs.environment)
@@ -215,18 +211,13 @@ def _run(
         record["status"], record["request"] = Status.INTERRUPTED, plan.request
         record["workdir"] = folder.describe_workdir(examples)
         state.save(durable=True)
-        search = None
-        if plan.options.sampler != "grid" or plan.options.pruner:
-            from runner.sweep.search import Search
-
-            search = Search(plan, record["mode"] or "min", state.settings, folder.journal)
-        with SweepProgress(output, record, count) as progress:
+        with SweepProgress(output, record, count, plan.options.budget) as progress:
             progress.begin(folder.shown, launcher.jobs, place)
-            coordinator = Coordinator(guard, launcher, search, needs, progress, debug)
+            coordinator = Coordinator(guard, launcher, Agenda(state), needs, progress, debug)
             coordinator.run(signals)
         for obstacle in coordinator.families.obstacles:
             output.note(f"Some trials couldn't share their common steps, as {obstacle}.")
-        if record["status"] == Status.FINISHED and not state.trials_left():
+        if record["status"] == Status.FINISHED and not trials_left(state):
             coordinator.families.tidy()
         if not edited and (edited := basis.edited_code()):
             output.warn(edited)
@@ -291,6 +282,7 @@ def _check(state: SweepState, count: float, held: ExitStack) -> Requirements:
     grid = [(each, plan.compose(each)) for each in plan.grid[:_MAX_CHECKED]]
     record["metric"], record["mode"] = check_configs(examples + grid)
     record["sampler"] = plan.options.sampler
+    count = min(count, math.ceil(plan.options.budget)) if plan.options.budget else count
     return Requirements(record["id"], plan.options, examples, count)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from runner.common import findings
 from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import Tree, differences, dotted, escaped, is_within, subtree
-from runner.common.words import as_text
+from runner.common.words import as_text, counted
 from runner.config import Composer, Config
 from runner.config.imports import locate
 from runner.config.overrides import Override, parse_overrides
@@ -60,6 +60,12 @@ class Plan:
             self.config = self.compose(next(self.space.examples()))
         self.options = self.config.settings.sweep
         self._check_options()
+        repeats = self.options.seeds * self.options.folds
+        if files is None and (self.options.budget or math.inf) < repeats:  # A resume may add seeds.
+            raise ConfigError(
+                f"sweep.budget={self.options.budget:g} is too small to finish one setting, which "
+                f"takes {counted(repeats, 'training')}. Try sweep.budget={10 * repeats}."
+            )
         settings = len(self.grid) or int(min(self.options.trials or 1, self.space.size))
         space.check_trials(settings, self.options)
 
@@ -172,13 +178,20 @@ class Plan:
                     f"sweep.sampler={options.sampler} has nothing to vary. Add a key, such as "
                     "'optimizer.lr=tag(log,interval(1e-4,1e-1))'."
                 )
-            if not (options.trials or options.minutes):
+            if options.sampler == "auto" and not (options.budget or options.minutes):
+                raise ConfigError(
+                    "sweep.sampler=auto needs a budget. Add sweep.budget=10 for ten full "
+                    "trainings' worth of steps, or sweep.minutes=M."
+                )
+            if options.sampler == "auto" and options.pruner:
+                raise ConfigError("sweep.sampler=auto pauses trials itself. Set sweep.pruner=null.")
+            if not (options.trials or options.minutes or options.budget):
                 raise ConfigError(
                     f"sweep.sampler={options.sampler} needs a budget. "
-                    "Add sweep.trials=N or sweep.minutes=M."
+                    "Add sweep.trials=N, sweep.budget=N or sweep.minutes=M."
                 )
             return
-        search = "sweep.sampler=tpe sweep.trials=20"
+        search = "sweep.sampler=auto sweep.budget=10"
         for each in self.space.dimensions:
             if isinstance(each, Interval) and each.step is None:
                 raise ConfigError(

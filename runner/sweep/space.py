@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString, RangeSweep
@@ -109,6 +109,14 @@ class Space:
         """Every combination, in Hydra's order: the last key changes fastest."""
         return itertools.filterfalse(self.excludes, product([d.rows for d in self.dimensions]))
 
+    def is_new(self, combination: Combination, known: Container[frozenset[str]]) -> bool:
+        return identity(combination) not in known and not self.excludes(combination)
+
+    def untried(self, known: Container[frozenset[str]]) -> list[Combination]:
+        """The combinations that are not `known`. Empty for a space that is too large to list."""
+        listed = self.grid() if self.size <= MAX_TRIALS else ()
+        return [each for each in listed if identity(each) not in known]
+
     def examples(self) -> Iterator[Combination]:
         """A few combinations that cover every listed value, and both ends of each interval."""
         columns = [
@@ -152,7 +160,7 @@ def _check_values(count: float, source: str) -> None:
     if count > MAX_VALUES:
         raise ConfigError(
             f"{source} gives more than {MAX_VALUES:,} values, which is the most that a sweep can "
-            "list. Give fewer, or sample interval(low,high) with sweep.sampler=tpe sweep.trials=20."
+            "list. Give fewer, or search interval(low,high): sweep.sampler=auto sweep.budget=10"
         )
 
 

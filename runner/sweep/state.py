@@ -105,7 +105,7 @@ class SweepState:
         return self.folder.set_aside(trial["number"])
 
     def trials_left(self) -> float:
-        """How many trials are still to run. Infinite for a search with only a time budget."""
+        """How many trials are still to run. Infinite for a search with no `sweep.trials`."""
         options = self.plan.options
         waiting = [self.settings[t["setting"]] for t in self.trials if not has_ended(t)]
         if options.minutes and self.record["seconds"] >= options.minutes * 60:
@@ -149,30 +149,31 @@ class SweepState:
             elif trial["status"].is_done and "bases" in trial:
                 self.read_result(trial.copy())  # Only to warn of damage: the figures are final.
             elif (result := self.read_result(trial)) is not None:
-                trial["status"] = result.status if result.status.is_done else Status.INTERRUPTED
+                trial["status"] = result.status if _has_value(result.status) else Status.INTERRUPTED
                 if names := foreign_code(trial, self.record):
                     trial["caveat"] = f"ran other code than the sweep's: {', '.join(names)}."
-            elif not trial["status"].is_done:  # A finished trial's folder may have been deleted.
+            elif not _has_value(trial["status"]):  # Such a trial's folder may have been deleted.
                 trial["status"], trial["value"] = Status.PENDING, None
                 trial.pop("bases", None)
         for setting in self.settings:
             self.update_setting(setting)
 
     def update_setting(self, setting: SettingRecord) -> None:
-        """Derive the setting's status and value. If a trial was pruned, skip the pending ones."""
+        """Derive the setting's status and value. While a trial is behind, skip the pending ones."""
         trials = self.trials_of(setting)
-        if any(trial["status"] == Status.PRUNED for trial in trials):
-            for trial in (trial for trial in trials if trial["status"] == Status.PENDING):
-                trial["status"] = Status.SKIPPED
+        is_behind = any(trial["status"] in (Status.PRUNED, Status.PAUSED) for trial in trials)
+        for trial in trials:
+            if trial["status"] in (Status.PENDING, Status.SKIPPED):
+                trial["status"] = Status.SKIPPED if is_behind else Status.PENDING
         statuses = {trial["status"] for trial in trials}
         if statuses <= {Status.FINISHED, Status.EARLY_STOPPED}:
             setting["status"] = Status.FINISHED
         elif statuses == {Status.PENDING}:
             setting["status"] = Status.PENDING
         else:
-            worst = (each for each in (Status.FAILED, Status.PRUNED) if each in statuses)
+            worst = (s for s in (Status.FAILED, Status.PRUNED, Status.PAUSED) if s in statuses)
             setting["status"] = next(worst, Status.INTERRUPTED)
-        values = [t["value"] for t in trials if t["status"].is_done and t["value"] is not None]
+        values = [t["value"] for t in trials if _has_value(t["status"]) and t["value"] is not None]
         setting["mean"] = statistics.fmean(values) if values else None
         setting["spread"] = statistics.stdev(values) if len(values) > 1 else None
 
@@ -263,8 +264,13 @@ def new_record(folder: SweepFolder, id: str | None, name: str, now: datetime) ->
 
 
 def has_ended(trial: TrialRecord) -> bool:
-    """Whether this command has no more to do for the trial. A resume retries one that failed."""
-    return trial["status"].is_done or trial["status"] in (Status.SKIPPED, Status.FAILED)
+    """Whether the trial needs no process. A scheduler may revive it, and a resume retry it."""
+    return _has_value(trial["status"]) or trial["status"] in (Status.SKIPPED, Status.FAILED)
+
+
+def _has_value(status: Status) -> bool:
+    """Whether a trial with this status went as far as the sweep wanted."""
+    return status.is_done or status == Status.PAUSED
 
 
 class ChangedSettings(NamedTuple):

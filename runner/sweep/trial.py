@@ -19,7 +19,6 @@ from runner.common.processes.signals import Signals, release_signals
 from runner.common.status import Status
 from runner.config import Config
 from runner.display.output import Output
-from runner.engine.hook import Hook
 from runner.experiment import lifecycle
 from runner.experiment.provenance import trust
 from runner.experiment.provenance.code import Snapshot
@@ -54,8 +53,6 @@ class TrialSpec:
     config: Config
     code: Path
     """The sweep's copy of the user's code."""
-    pruning: tuple[Path, int, str, int] | None = None
-    """The arguments of `Prune`, if the pruner judges this trial."""
     debug: bool = False
     minutes: float | None = None  # From `sweep.trial_minutes`.
     pause: PausePoint | None = None
@@ -145,11 +142,7 @@ def _train(spec: TrialSpec, output: Output, data: object) -> Result:
     import torch
 
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-    hooks: dict[str, Hook] = {"_pause": Pause(spec.pause, spec.folder)} if spec.pause else {}
-    if spec.pruning is not None:
-        from runner.sweep.search import Prune
-
-        hooks["_prune"] = Prune(*spec.pruning)
+    hooks = {"_pause": Pause(spec.pause, spec.folder)} if spec.pause else {}
     folder = RunFolder(spec.folder)
     deadline = time.monotonic() + _SECONDS_FOR_EARLIER_ATTEMPT_TO_END
     while folder.lock.is_held() and time.monotonic() < deadline:

@@ -87,7 +87,7 @@ def test_named_optimizers_are_checked_without_being_built(toy, words, message):
 def test_the_pruner_follows_a_recorded_value(toy):
     words = "+hooks.knn._target_=own.Knn monitor.metric=val/knn monitor.mode=max"
     result = sweep(f"{words} +hooks.knn.score=10,0 sweep.pruner=asha sweep.grace=2")
-    assert toy.statuses(result) == ["finished", "pruned"]
+    assert toy.statuses(result) == ["finished", "paused"]
     study = optuna.load_study(
         study_name=STUDY_NAME, storage=storage_at(toy.path / "s/optuna.journal")
     )

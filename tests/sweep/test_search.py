@@ -8,27 +8,24 @@ import optuna
 import pytest
 
 import runner
+from runner.common.status import Status
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan, read_request
+from runner.sweep.scheduler import Contender
 from runner.sweep.search import STUDY_NAME, Search, storage_at
-from runner.sweep.space import identity, params_of
+from runner.sweep.space import params_of
 
 
 def searched(words, score, count, reopen_at=None):
     plan = Plan(read_request([*words, "sweep.trials=99"]), datetime.now())
-    search, settings, known = None, [], set()
+    search, tried = None, []
     for number in range(count):
         if number in (0, reopen_at):
-            search = Search(plan, "min", settings, None)
-        if (point := search.ask(number, known)) is None:
+            search = Search(plan.space, plan.options.sampler, 0)
+        if (point := search.draw(tried)) is None:
             break
-        known.add(identity(point))
-        setting = {"number": number, "params": params_of(point), "status": "pending", "mean": None}
-        settings.append(setting | {"overrides": list(map(str, point))})
-        search.add(settings[-1])
-        settings[-1].update(status="finished", mean=score(setting["params"]))
-        search.tell(settings[-1])
-    return [setting["params"] for setting in settings]
+        tried.append(Contender(number, point, Status.FINISHED, loss=score(params_of(point))))
+    return [params_of(each.combination) for each in tried]
 
 
 SPACE = ["optimizer.lr=tag(log,interval(1e-6,1))", "optimizer=sgd,adam", "seed=range(2,90,3)"]
@@ -82,7 +79,7 @@ def test_pruning_spares_the_repeats_of_bad_settings(toy, pruner, metric):
     sweep = runner.sweep.resume("s", ["sweep.trials=4"], quiet=True)
     assert sweep.mode == ("max" if metric == "val/accuracy" else "min")
     assert toy.statuses(sweep)[:2] == ["finished", "finished"]
-    assert toy.statuses(sweep)[6:] == ["pruned", "skipped"]
+    assert toy.statuses(sweep)[6:] == ["paused", "skipped"]
     assert toy.read_json("s/006/result.json")["epochs"] == 2
     assert sweep.exit_code == 0
     study = optuna.load_study(
@@ -102,9 +99,6 @@ def test_a_search_keeps_to_its_time_and_can_be_extended(toy):
     assert set(toy.statuses(first)) == {"finished"}
     assert len(runner.sweep.resume("s", quiet=True).trials) == count
     (toy.path / "s/optuna.journal").write_text('{"torn\n{}\n')
-    with pytest.warns(runner.errors.RunnerWarning, match="damaged"):
-        more = runner.sweep.resume(
-            "s", ["sweep.minutes=null", f"sweep.trials={count + 2}"], quiet=True
-        )
+    more = runner.sweep.resume("s", ["sweep.minutes=null", f"sweep.trials={count + 2}"], quiet=True)
     assert toy.statuses(more) == ["finished"] * (count + 2)
     assert more.trials[:count] == first.trials

@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_QUERIES = (2, 30)
 """The shortest wait, while jobs are coming and going, and the longest."""
 _SECONDS_TO_REQUEUE = 30
 _JOBS, _ADAPTIVE_JOBS = 64, 8
-"""TPE and pruners learn from earlier trials, so they get fewer jobs at once."""
+"""Searches and pruners learn from earlier trials, so they get fewer jobs at once."""
 _LOST = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 _REASONS = {
     "CANCELLED": "was cancelled",
@@ -97,7 +97,8 @@ class Slurm(Launcher):
         cpus, gpus = self.cpus or needs.cores, self.gpus
         if gpus is None:
             gpus = needs.devices if needs.names_gpu else 0
-        room = _ADAPTIVE_JOBS if needs.options.sampler == "tpe" or needs.options.pruner else _JOBS
+        learns = needs.options.sampler in ("auto", "tpe") or needs.options.pruner
+        room = _ADAPTIVE_JOBS if learns else _JOBS
         self.jobs = needs.jobs(room if self.is_slurm else usable_cores() // cpus)
         self._limits = needs.thread_limits(cpus) | {GRACE_VARIABLE: str(self._grace)}
         self._secrets, self._job_name = Secrets(needs.environment), f"runner-{needs.sweep_id}"
