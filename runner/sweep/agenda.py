@@ -49,7 +49,7 @@ class Agenda:
             combination = state.plan.parse(setting["overrides"])
             self.scheduler.contenders.append(Contender(setting["number"], combination))
             self._update(self.scheduler, setting, is_running=False)
-        state.record["trainings"] = round(self.scheduler.spent, 3)
+        state.record["trainings"] = round(self.scheduler.trainings, 3)
 
     def _new_scheduler(self) -> Scheduler:
         options, space = self.options, self.state.plan.space
@@ -124,7 +124,7 @@ class Agenda:
         if trial is first and "goal" in trial:  # It may have ended before its goal.
             self._due.extend(each for each in others if not has_ended(each))
         self._update(scheduler, setting, is_running=True)
-        self.state.record["trainings"] = round(scheduler.spent, 3)
+        self.state.record["trainings"] = round(scheduler.trainings, 3)
         checkpoint = self.state.plan.config.settings.hooks.checkpoint
         if not checkpoint or checkpoint.keep is not None:
             for contender in scheduler.expendable():

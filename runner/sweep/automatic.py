@@ -53,9 +53,9 @@ class Automatic(Scheduler):
         self._libraries = ThreadpoolController()
 
     def _choose(self, time_used: float) -> Contender | None:
-        length = self._usual_length()
+        length = self._usual_length
         self.rungs = [PausePoint(self.limits.grace, share * length) for share in _RUNGS]
-        spent = (self.spent + sum(map(self._committed, self._with(Status.RUNNING)))) / length
+        spent = self.trainings + sum(map(self._committed, self._with(Status.RUNNING))) / length
         used = max(spent / self.limits.budget, time_used)
         if used >= 1:
             return None
@@ -74,16 +74,10 @@ class Automatic(Scheduler):
                     return chosen
         return None
 
-    def _usual_length(self) -> float:
-        """The share of its budget that a full training takes. Early stopping makes it under 1."""
-        if not self._with(Status.FINISHED):
-            return 1.0
-        return max((each.curve[-1][0] for each in self.contenders if each.curve), default=0) or 1.0
-
     def _committed(self, contender: Contender) -> float:
         """What a running job is expected to cost."""
         if (point := self.pause_point(contender)) is None:
-            return self._owed(contender) * self.rungs[0].progress / _RUNGS[0]
+            return self._owed(contender) * self._usual_length
         return max(0, point.progress - contender.kept)
 
     def _must_wait(self, rung: int) -> bool:
@@ -125,7 +119,9 @@ class Automatic(Scheduler):
         placed = np.r_[points[[each.number for each in paused]], fresh]
         mean, deviation = self._surrogate.predict(placed, _HEIGHTS[rung])
         share = self.limits.repeats if rung == _END else _RUNGS[rung]
-        costs = share - np.array([each.kept for each in paused] + [0] * len(fresh))
+        costs = (
+            share - np.array([each.kept for each in paused] + [0] * len(fresh)) / self._usual_length
+        )
         gains = expected_gain(mean, deviation * _BOLDNESS[rung], best) / costs.clip(share / 10)
         return [options[n] for n in np.argsort(-gains, kind="stable")]
 
@@ -143,7 +139,7 @@ class Automatic(Scheduler):
 
     def _modelled(self, draws: np.random.Generator) -> list[Contender]:
         """The contenders that the model sees: of very many, the best at each rung and a sample."""
-        is_inside = np.isfinite(self._points()).all(1)
+        is_inside = [np.isfinite(point).all() for point in self._points()]
         every = [each for each in self.contenders if is_inside[each.number]]
         if len(every) <= _MOST_MODELLED:
             return every
@@ -173,7 +169,7 @@ class Automatic(Scheduler):
         age = len(self.contenders) + sum(self._rung_of(each) > 0 for each in self.contenders)
         fits = len(self.model.get("kernel", ())) == len(self._surrogate.usual)
         if not fits or age >= 1.3 * self.model.get("age", 0):
-            self.model.update(age=age, kernel=self._surrogate.tuned(inputs, scores))
+            self.model.update({"age": age, "kernel": self._surrogate.tuned(inputs, scores)})
         self._surrogate.fit(inputs, scores, self.model["kernel"])
         # A running job counts as having met the model's expectation, so the next goes elsewhere.
         if running := [each for each in modelled if each.status == Status.RUNNING]:

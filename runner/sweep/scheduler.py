@@ -80,19 +80,29 @@ class Scheduler:
         self._room = math.inf
 
     @property
-    def spent(self) -> float:
+    def trainings(self) -> float:
+        """How much of the budget is used."""
+        length = self._usual_length
         return sum(
-            max(each.spent, _LEAST_COST_OF_FAILURE) if each.status == Status.FAILED else each.spent
+            max(each.spent / length, _LEAST_COST_OF_FAILURE if each.status == Status.FAILED else 0)
             for each in self.contenders
         )
+
+    @property
+    def _usual_length(self) -> float:
+        """The share of its budget that a full training takes. Early stopping makes it under 1."""
+        if not self._with(Status.FINISHED):
+            return 1.0
+        return max((each.curve[-1][0] for each in self.contenders if each.curve), default=0) or 1.0
 
     def next_job(self, time_used: float = 0.0) -> Contender | None:
         """The contender to run now, if any. `time_used` is the share of the time that is gone."""
         running = self._with(Status.RUNNING)
         # A job starts only if it and those under way could all go to their ends within the budget.
-        self._room = self.limits.budget - self.spent - sum(map(self._owed, running)) + 1e-6
+        spent, budget = sum(each.spent for each in self.contenders), self.limits.budget
+        self._room = budget - spent - sum(map(self._owed, running)) + 1e-6
         chosen = next(iter(self._with(Status.INTERRUPTED)), None)
-        if chosen is None and time_used < 1:
+        if chosen is None and time_used < 1 and self.trainings < budget:
             chosen = self._choose(time_used)
         if chosen is None and not running and (chosen := self._unfinished_leader()):
             chosen.goal = None
