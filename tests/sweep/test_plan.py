@@ -101,7 +101,7 @@ def test_hydras_own_keys_work_and_the_command_line_wins(project):
 @pytest.mark.parametrize(
     ("command", "said"),
     [
-        ("optimizer.lr=interval(0,1)", "sweep.sampler=tpe"),
+        ("optimizer.lr=interval(0,1)", "sweep.sampler=auto"),
         ("seed=1,2 sweep.sampler=tpe", "sweep.trials=N"),
         ("sweep.sampler=tpe sweep.trials=2", "nothing to vary"),
         ("optimizer.lr=tag(log,interval(0,1))", "above 0"),
