@@ -51,7 +51,7 @@ _DEPEND_ON_THE_ROW = (
 """Settings that tie a token to its place in the row. A check on short texts would miss that."""
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
 """More such settings, which have no effect on a decoder's row that is no wider than they are."""
-_TRIAL_ROWS = 4
+_TRIAL_TOKENS = 512
 _USUAL_WIDTH, _WIDEST_MASK = 64, 4096
 _COST_OF_A_CALL = 64
 """A group is cut in two only if that saves more than this many tokens of padding."""
@@ -292,7 +292,9 @@ def _choose_ways(context: ModelContext, sample: Batch) -> dict[str, Way]:
     trial, ways = copy.copy(context.task), dict[str, Way]()
     trial.val_model = None
     if found := bodies(model):
-        batch = first_rows(sample, _TRIAL_ROWS)
+        ids = first_tensor(sample)
+        tokens_in_row = 1 if ids is None else max(1, math.prod(ids.shape[1:]))
+        batch = first_rows(sample, min(6, max(2, _TRIAL_TOKENS // tokens_in_row)))
 
         def loss() -> Tensor:
             with keeping_attributes(trial), rng.fork_rng(0, device):
