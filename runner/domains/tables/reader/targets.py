@@ -1,5 +1,7 @@
 """The target and weight columns: checked against the task, and turned into arrays."""
 
+import ast
+import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -12,6 +14,7 @@ import numpy as np
 
 from runner.common.words import counted
 from runner.data import inherited
+from runner.data.frames.arrow import Strings
 from runner.data.frames.frame import Frame
 from runner.data.frames.names import fold_value, natural, override, show, show_all
 from runner.data.frames.parsing import MISSING, looks_numeric
@@ -24,6 +27,11 @@ from runner.errors import ConfigError, DataError
 
 MAX_CLASSES = 10_000
 _CODE = re.compile(r"-9{2,}(\.0)?")
+_LIST = re.compile(r"(?:array\(|c|set)?[\[({](.*?)[\])}](?:,\s*dtype=\S+)?\)?", re.DOTALL)
+_QUOTED = r""" "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' """
+_ITEM = re.compile(
+    rf"(?:np\.\w+\()? ({_QUOTED}) \)? | np\.\w+\((.*?)\) | ([^,\s][^,]*)", re.VERBOSE
+)
 
 
 @dataclass
@@ -54,8 +62,7 @@ class Target(ABC):
         if not self.is_numeric and (listed := source.lists.intersection(self.names)):
             raise DataError(
                 f"{source.path}: the target {show(listed.pop())} holds lists. For several "
-                "labels a row, give each label a column of 0 and 1, list those in data.target, "
-                "and add task=multilabel."
+                "labels a row, make it the only target, with task=multilabel."
             )
 
     def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
@@ -95,6 +102,15 @@ class Target(ABC):
             keep &= ~absent
         return keep
 
+    def _refuse_unseen(self, frame: Frame, row: int, label: str) -> None:
+        if self.unseen_label == "error":
+            raise frame.error(
+                row,
+                f"the label {show(label)} is not in the training file, whose classes are "
+                f"{show_all(self.classes or [], 10)}. Correct it, or leave such rows out with "
+                "data.unseen_label=drop.",
+            )
+
     def _absent(self, frame: Frame, name: str) -> np.ndarray:
         return np.isnan(self.encode(frame, [name])[:, 0])
 
@@ -115,6 +131,12 @@ class ClassTarget(Target):
         labels = column.values[: MAX_CLASSES + 1].to_pylist()
         where = f"{source.path}: the target {show(name)}"
         found = f"{len(counts):,} different values in {len(frame):,} rows"
+        if not declared and any(re.match(r"""\[['"].*['"],?\s+['"]""", each) for each in labels):
+            source.fail(
+                "lists_as_classes",
+                f"The target {show(name)} holds lists. For several labels a row, add "
+                f"task=multilabel. If each is a class, set {source.adding('categorical', name)}.",
+            )
         if not declared and _is_continuous(labels, counts):
             raise DataError(
                 f"{where} is continuous, with {found} ({show_all(labels[:3])}), but the task is "
@@ -172,14 +194,8 @@ class ClassTarget(Target):
                 if not source.dialect.binding:  # Training reports its merges itself.
                     source.decide(f"The label {show(label)} is read as {show(classes[found])}.")
         encoded = np.array([ids.get(label, -1) for label in labels], np.int64)[column.codes]
-        if self.unseen_label == "error" and (encoded < 0).any():
-            row = int(np.argmax(encoded < 0))
-            raise frame.error(
-                row,
-                f"the label {show(column.at(row))} is not in the training file, whose classes are "
-                f"{show_all(classes, 10)}. Correct it, or leave such rows out with "
-                "data.unseen_label=drop.",
-            )
+        if (encoded < 0).any():
+            self._refuse_unseen(frame, row := int(np.argmax(encoded < 0)), column.at(row))
         return encoded
 
     def summary(self, name: str) -> str:
@@ -242,14 +258,79 @@ class NumberTarget(Target):
 
 
 class LabelTarget(Target):
+    """A column of 0 and 1 for each label, or one column of lists: of labels, or of 0 and 1."""
+
+    def check(self, source: Source) -> None:
+        if len(self.names) > 1:
+            super().check(source)
+
     def fit_column(self, frame: Frame, declared: Collection[str], options: Options) -> None:
-        self.classes = self.names
+        if not self._has_lists(frame, name := self.names[0]):
+            self.classes = self.names
+            return
+        column, lists = _read_lists(frame, name)
+        sizes = Counter[str]()
+        for labels, count in zip(lists, column.counts().tolist(), strict=True):
+            sizes.update(dict.fromkeys(labels, count))
+        if not 0 < len(sizes) <= MAX_CLASSES:
+            found = f"{len(sizes):,} different labels, and must have 1 to {MAX_CLASSES:,}"
+            raise DataError(f"{frame.source.path}: the target {show(name)} has {found}.")
+        are_flags = all(fold_value(label) in FLAGS for label in sizes)
+        has_repeats = any(len(set(labels)) < len(labels) for labels in lists)
+        if are_flags and (has_repeats or set(map(len, lists)) == {2}):
+            self.classes = self._places(len(lists[column.codes[0]]))
+            frame.source.decide(f"Each list in {show(name)} is a 0 or 1 for every label.")
+            return
+        kept = sizes if declared else _merged(frame.source, name, sizes)
+        self.classes = inherited.labels(_as_spelled_before(sorted(kept, key=natural)))
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
-        return np.stack([self._flags(frame, name) for name in names], axis=1)
+        if not self._has_lists(frame, names[0]):
+            return np.stack([self._flags(frame, name) for name in names], axis=1)
+        (column, lists), classes = _read_lists(frame, names[0]), self.classes or []
+        values = np.zeros((len(lists), len(classes)))
+        ids, spellings = {label: n for n, label in enumerate(classes)}, _spellings(classes)
+        has_flags = classes == self._places(len(classes))
+        for code, labels in enumerate(lists):
+            if has_flags:
+                flags = [FLAGS.get(fold_value(label)) for label in labels]
+                if len(flags) != len(classes) or None in flags:
+                    wanted = f"a list with a 0 or 1 for each of {len(classes):,} labels"
+                    raise frame.bad_cell(names[0], column.codes == code, wanted, "Correct it.")
+                values[code] = flags
+                continue
+            for label in labels:
+                if (found := ids[label] if label in ids else _class_of(label, spellings)) is None:
+                    values[code] = np.nan
+                    self._refuse_unseen(frame, int(np.argmax(column.codes == code)), label)
+                    break
+                values[code, found] = 1
+        return values[column.codes]
+
+    def labelled_rows(self, frame: Frame, names: list[str]) -> np.ndarray:
+        keep = super().labelled_rows(frame, names)
+        if self.classes and self.unseen_label == "drop" and keep.any():
+            keep[keep] = ~np.isnan(self.encode(frame.where(keep), names)[:, 0])
+        return keep
 
     def summary(self, name: str) -> str:
-        return "0 or 1"
+        if self.classes == self.names:
+            return "0 or 1"
+        return f"{self.outputs} labels: {', '.join((self.classes or [])[:12])}"
+
+    def _absent(self, frame: Frame, name: str) -> np.ndarray:
+        if self._has_lists(frame, name):
+            return frame.strings(name).blank()
+        return super()._absent(frame, name)
+
+    def _has_lists(self, frame: Frame, name: str) -> bool:
+        if len(self.names) > 1 or self.classes not in (None, self.names):
+            return len(self.names) == 1
+        return any(map(_LIST.fullmatch, frame.strings(name).values[:MAX_CLASSES].to_pylist()))
+
+    def _places(self, count: int) -> list[str]:
+        """The labels of lists of 0 and 1."""
+        return [f"{self.names[0]}_{place}" for place in range(count)]
 
     def _flags(self, frame: Frame, name: str) -> np.ndarray:
         column = frame.strings(name).compact()
@@ -258,8 +339,8 @@ class LabelTarget(Target):
         values = np.array(flags, float)[column.codes]
         if (values < 0).any():
             fix = (
-                "task=multilabel takes a column of 0 and 1 for each label. Use task=regression "
-                "for quantities, or task=classification for one column of classes."
+                "task=multilabel takes a column of 0 and 1 for each label, or one of lists such "
+                "as [a, b]. Use task=regression for quantities, or task=classification for classes."
             )
             raise frame.bad_cell(name, values < 0, "0 or 1", fix)
         return values
@@ -289,6 +370,38 @@ def infer_task(frame: Frame, names: list[str], declared: ColumnType | None) -> T
     labels = [label for label in column.values[:MAX_CLASSES].to_pylist() if label]
     continuous = len(names) > 1 or _is_continuous(labels, column.counts())
     return Targets.NUMBERS if continuous else Targets.CLASS
+
+
+def _read_lists(frame: Frame, name: str) -> tuple[Strings, list[list[str]]]:
+    """The column, and the items of each of its distinct cells."""
+    column, lists = frame.strings(name).compact(), []
+    for code, cell in enumerate(column.values.to_pylist()):
+        if (items := _items(cell)) is None:
+            fix = "Write one label as [a], and none as []."
+            raise frame.bad_cell(name, column.codes == code, "a list of labels", fix)
+        lists.append(items)
+    return column, lists
+
+
+def _items(cell: str) -> list[str] | None:
+    """A list's items, as JSON, Python, NumPy, R, Spark or PostgreSQL prints them, or None."""
+    if not (found := _LIST.fullmatch(cell)):
+        return None
+    items: list[str] = []
+    for quoted, number, bare in _ITEM.findall(found[1]):
+        if quoted:
+            parse = json.loads if quoted[0] == '"' else ast.literal_eval
+            try:
+                items.append(parse(quoted).strip())
+            except (ValueError, SyntaxError):
+                return None
+        elif re.search(r"""^['"]|[\[\]{}]|\.\.\.|^:|^(None|null|NULL|nan)\b""", bare):
+            return None  # Nested, abridged, or with a gap.
+        else:  # NumPy puts only spaces between numbers.
+            words = (number or bare).split()
+            are_values = all(looks_numeric(word) or word in ("True", "False") for word in words)
+            items += words if are_values else [" ".join(words)]
+    return [re.sub(r"^(-?\d+)\.0?$", r"\1", item) for item in items if item]
 
 
 def _is_continuous(labels: list[str], counts: np.ndarray) -> bool:
