@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
     from torch import Tensor, nn
 
+    from runner.data.shown import ShownRow
+
 _Factory = TypeVar("_Factory")
 _Record = TypeVar("_Record", bound="DataclassInstance")
 _Subclass = TypeVar("_Subclass", bound="Preprocessing")
@@ -175,6 +177,14 @@ class Preprocessing(ABC):
     def export(self, model_file: Path) -> Description:
         """Write any companion files beside an exported model, and return the description."""
         return self.describe()
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow | None:
+        """One row of a batch, for `runner preview`. With None, its values are shown.
+
+        A tuple's parts are named `input`, `target` and `weight`. A weight, and a target of the
+        core's kinds, may be left out.
+        """
+        return None
 
     def usage(self) -> Description:
         """What a user of the bare weights, as of `--format hf`, must do to the model's input."""

@@ -98,7 +98,7 @@ def _shown(row: Batch, splits: Splits, config: Config) -> ShownRow:
         parts = dict(zip(("input", "target", "weight"), row, strict=False))
     target, reader = next(filter(parts.__contains__, batches.TARGET_KEYS), ""), splits.preprocessing
     task = config.settings.facts.task
-    shown = reader.show_row(parts) if hasattr(reader, "show_row") else None
+    shown = reader.show_row(parts) if reader else None
     if shown is None:
         shown = dict(_plain("", parts))
         if reader and (names := reader.feature_names) and "input" in parts:

@@ -69,6 +69,7 @@ _OLD_DEFAULTS = (
     OldDefault(3, "data.revision", 3, _TABLE),
     OldDefault(3, "model.head", None, _HF),
     OldDefault(3, "model.pad_id", None, _HF),
+    OldDefault(3, "evaluators.text_match.tokenize", "13a", "runner.evaluators.TextMatch"),
 )
 """The defaults that changed, oldest first. A key's first value is also what omitting it meant."""
 
@@ -402,7 +403,7 @@ def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
 
 def _applicable_defaults(tree: Tree, edition: int) -> Iterator[OldDefault]:
     for old in _OLD_DEFAULTS:
-        target = lookup(tree, f"{old.key.partition('.')[0]}._target_")
+        target = lookup(tree, f"{old.key.rpartition('.')[0]}._target_")
         if old.until >= edition and old.target in (None, target):
             yield old
     # Until edition 2, torch's epoch schedulers were stepped after each step, like any other.

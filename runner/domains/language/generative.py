@@ -184,10 +184,16 @@ class Generative(Task, SplitEvents, ABC):
         with torch.autocast(labels.device.type, precision, enabled=precision is not None):
             texts = [each.text.strip() for each in self.generator(model, prompts)]
         # A tokenizer may lose characters, so the text as it was given is the better reference.
-        given = batch.get("answer")
-        wanted = [given[row] for row in rows] if given else self.generator.decode(answers)
+        wanted = self.generator.decode(answers)
+        if given := batch.get("answer"):
+            learnt, wanted = (
+                wanted,
+                [given[row] or own for row, own in zip(rows, wanted, strict=True)],
+            )
+            texts = list(map(_answer_in, texts, learnt, wanted))
         shown = self.generator.decode(prompts[: _SAMPLES - len(self._samples)])
-        self._samples = [*self._samples, *map(list, zip(shown, wanted, texts, strict=False))]
+        samples: list[list[Cell]] = [list(row) for row in zip(shown, wanted, texts, strict=False)]
+        self._samples = self._samples + samples
         return texts, wanted, None if weight is None else weight[rows]
 
     def take_artefacts(self) -> dict[str, Artefact]:
@@ -260,6 +266,14 @@ class Seq2Seq(Generative):
     def _prompts_and_answers(self, batch: Batch, labels: Tensor) -> tuple[Rows, Rows]:
         answers = [[each for each in row if each != ignored_label(self)] for row in labels.tolist()]
         return _real_tokens(batch, batch["input_ids"]), answers
+
+
+def _answer_in(text: str, learnt: str, answer: str) -> str:
+    """The generated text without what a template puts around `answer`, such as a <think> block."""
+    before, found, after = learnt.rpartition(answer)
+    if found and before.strip():
+        text = text.split(before.split()[-1], 1)[-1]
+    return text.removesuffix(after).strip() if found else text
 
 
 def _without_shared_lines(prompts: list[str]) -> list[str]:

@@ -25,12 +25,14 @@ from runner.inference.load import load
 from runner.inference.output_files import scratch_folder
 from runner.inference.reopen import Reopened
 from runner.integrations.hf.export_checks import Opening, example_inputs, outputs_of
+from runner.integrations.hf.generation import Generator
 from runner.integrations.hf.hub import base_of, quietly
 from runner.integrations.hf.lora import FrozenBase, has_adapter, merged, unwrapped
 from runner.integrations.hf.model import BASE_FILE, FIRST_ADAPTER
 from runner.integrations.hf.model_card import model_card
 
 if TYPE_CHECKING:
+    from peft import PeftModel
     from transformers import GenerationConfig, PreTrainedModel
 
 _CONFIG = "config.json"
@@ -47,7 +49,7 @@ _AUTO_CLASSES = {
     "AutoModel": ("MODEL", "feature-extraction"),
 }
 """For each, the name of transformers' mapping to its models, and the hub's name for the task."""
-_FROM_ROWS = ("system", "tools")
+_FROM_ROWS = ("system", "tools", "chat_template_kwargs")
 """Entries of the usage that come from the user's data, and so stay out of the model card."""
 
 
@@ -105,15 +107,10 @@ class FolderExporter(Exporter):
         """Fill the folder. Nothing that is returned refers to the run's model."""
         trained = load(opened, {"loader.pack": False, "trainer.device": "cpu"})
         model, inner, base = trained.model, unwrapped(trained.model), self._base(trained.model)
-        reader, decoder, kept = (
-            trained.preprocessing,
-            trained.make_decoder(),
-            opened.run.folder.pretrained,
-        )
-        if kept.is_dir():
-            shutil.copytree(
-                kept, folder, ignore=shutil.ignore_patterns(BASE_FILE, FIRST_ADAPTER, _CONFIG)
-            )
+        reader, decoder = trained.preprocessing, trained.make_decoder()
+        if (kept := opened.run.folder.pretrained).is_dir():
+            ignored = shutil.ignore_patterns(BASE_FILE, FIRST_ADAPTER, _CONFIG)
+            shutil.copytree(kept, folder, ignore=ignored)
         folder.mkdir(exist_ok=True)
         if not base:  # The config tells AutoTokenizer which class to use.
             inner.config.to_json_file(folder / _CONFIG)
@@ -122,7 +119,8 @@ class FolderExporter(Exporter):
         usage = (reader.usage() if reader else {}) | decoder.usage(model)
         if reader and not preparer and inner.main_input_name == "pixel_values":
             usage["preprocessing"] = reader.describe()
-        generation = decoder.task.generator.settings(inner) if "generate" in usage else None
+        writer: Generator | None = getattr(decoder.task, "generator", None)
+        generation = writer.settings(inner) if writer and "generate" in usage else None
         module, code, task = _loading_code(inner, is_adapter=bool(base))
         wanted, outputs = outputs_of(model, inputs), partial(_outputs, inputs, generation)
         openings = [Opening(module, code, wanted, outputs)]
@@ -149,19 +147,10 @@ class FolderExporter(Exporter):
             generation.stop_strings = None  # With these, `generate` would demand a tokenizer.
             generation.to_json_file(folder / "generation_config.json")
         if usage:
-            (folder / "runner.json").write_text(
-                to_json({"format": FORMAT, **usage}) + "\n", "utf-8"
-            )
+            text = to_json({"format": FORMAT, **usage}) + "\n"
+            (folder / "runner.json").write_text(text, "utf-8")
 
-        last = openings[-1]
-        lines = [f"import {last.module}", "", f"model = {last.code(name)}"]
-        if preparer and last.module == "transformers":
-            lines.append(f"processor = transformers.{preparer}.from_pretrained({name!r})")
-        library = last.module.replace("_", "-") if len(openings) > 1 else "transformers"
-        metadata = {"library_name": "peft" if base else library, "pipeline_tag": task}
-        public = {k: "see runner.json" if k in _FROM_ROWS and v else v for k, v in usage.items()}
-        metadata = {key: value for key, value in metadata.items() if value}
-        card = model_card(trained, name, metadata, "\n".join(lines), _usage_lines(public))
+        card = model_card(trained, name, openings[-1], preparer, task, bool(base), _public(usage))
         (folder / "README.md").write_text(output.hide(card), "utf-8")
         trained.show_notes(output)
         document = {
@@ -219,7 +208,7 @@ def _save_whole(model: PreTrainedModel, folder: Path, generation: GenerationConf
     model.save_pretrained(folder)
 
 
-def _save_adapter(model: nn.Module, base: str, folder: Path) -> None:
+def _save_adapter(model: PeftModel, base: str, folder: Path) -> None:
     name, _, revision = (base, "", "") if Path(base).is_dir() else base.partition("@")
     for settings in model.peft_config.values():
         settings.base_model_name_or_path, settings.revision = name, revision or None
@@ -276,6 +265,10 @@ def _outputs(
         ):
             raise ExportError(f"transformers would generate with another {key} than {value}")
     return outputs_of(model, inputs)
+
+
+def _public(usage: Mapping[str, object]) -> dict[str, object]:
+    return _usage_lines({k: "see runner.json" if k in _FROM_ROWS else v for k, v in usage.items()})
 
 
 def _usage_lines(usage: Mapping[str, object]) -> dict[str, object]:

@@ -9,6 +9,7 @@ from runner.common.trees import flatten, is_within
 from runner.display.board import Board
 from runner.display.text import setting_text
 from runner.inference.load import Trained
+from runner.integrations.hf.export_checks import Opening
 from runner.store.metrics import read_rows
 from runner.version import __version__
 
@@ -19,11 +20,25 @@ _SETTINGS = (
 
 
 def model_card(
-    trained: Trained, name: str, metadata: dict[str, object], code: str, usage: Mapping[str, object]
+    trained: Trained,
+    name: str,
+    opening: Opening,
+    preparer: str | None,
+    task: str | None,
+    is_adapter: bool,
+    usage: Mapping[str, object],
 ) -> str:
-    """`metadata` is for the hub, and `usage` has the lines of the export's summary."""
-    settings, origin = trained.opened.config.shown, ""
-    values = flatten(settings)
+    """`preparer` is the Auto class for the inputs, and `task` the hub's name for what it does."""
+    code = f"import {opening.module}\n\nmodel = {opening.code(name)}"
+    if preparer and opening.module == "transformers":
+        code += f"\nprocessor = transformers.{preparer}.from_pretrained({name!r})"
+    library = "peft" if is_adapter else "transformers"
+    if opening.module == "sentence_transformers":
+        library, task = "sentence-transformers", "sentence-similarity"
+    metadata: dict[str, object] = {"library_name": library} | (
+        {"pipeline_tag": task} if task else {}
+    )
+    values, origin = flatten(trained.opened.config.shown), ""
     base = str(values.get("model.name")).partition("@")[0]
     is_on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base) and not Path(base).exists()
     if is_on_hub and values.get("model.pretrained"):

@@ -48,7 +48,7 @@ def test_a_chat_has_its_history_wording_and_system_prompt(project, tiny, pairs, 
     train(*words, "task=causal_lm", *QA, *QUICK, "data.template='why {prompt}'")
     runner.export("run", "out", format="hf", quiet=True)
     assert "'help'" not in Path("out/README.md").read_text()
-    for system in ("bank",):
+    for system in (None, "bank"):
         replies, screen = chat("fee\n\nlost card\n/new\nfee\n", system=system)
         messages = [{"role": "system", "content": system or "help"}]
         for line, reply in zip(("fee", "lost card"), replies, strict=False):
@@ -115,6 +115,8 @@ PAIRS = ("data=table", "data.path=qa.jsonl")
     ("kind", "words", "wanted"),
     [
         ("llama", ["task=causal_lm", *QA], "lost<|end|>\n<|start|>assistant\n⟦card help<|end|>"),
+        ("t5", ["task=seq2seq", *QA], "prompt: lost<|end|>\nanswer: ⟦card help<|end|>⟧\n"),
+        ("bert", [*PAIRS, QA[3], "data.text=question"], "lost<|end|>\ntarget: card help\n"),
         ("bert", ["task=tagging", "data=conll", "data.path=t.conll"], "⟦ bank → B-ORG⟧"),
         (
             "gpt2",
@@ -125,6 +127,11 @@ PAIRS = ("data=table", "data.path=qa.jsonl")
             "bert",
             ["task=embedding", *PAIRS, "data.query=question", "data.document=answer"],
             "question: <|start|>lost<|end|>\nanswer: <|start|>card help<|end|>\n",
+        ),
+        (
+            "gpt2",
+            ["task=preference", *PAIRS, QA[2], "data.chosen=answer", "data.rejected=other"],
+            "chosen: lost\n⟦card help<|end|>⟧\nrejected: lost\n⟦né\\x1b<|end|>⟧\n",
         ),
     ],
 )

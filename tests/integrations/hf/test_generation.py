@@ -60,3 +60,22 @@ def test_a_base_model_stops_and_its_settings_bend_nothing(tiny, pairs, train, pr
     with torch.no_grad():
         new = eval(how["open_with"]).generate(**given)[0, given["input_ids"].shape[1] :]
     assert tokenizer.decode(new) == "card help<|end|>"
+
+
+@pytest.mark.slow
+@pytest.mark.needs("tables", "language")
+def test_an_answer_is_scored_without_the_templates_empty_reasoning(tiny, pairs, train, predict):
+    thinks = "{{ '<think>\\n</think>\\n' if m.role == 'assistant' }}{{ m.content }}<|end|>"
+    prompt = "{{ 'assistant: ' if add_generation_prompt }}"
+    words = tiny("llama", chat=TURNS.replace("{{ m.content }}END", thinks) + prompt)
+    result = train(
+        *words,
+        "task=causal_lm",
+        *QA,
+        "optimizer.lr=2e-2",
+        "trainer.epochs=30",
+        "hooks.evaluate.every=30",
+        "hooks.checkpoint.every=30",
+    )
+    assert predict("qa.jsonl")[0]["prediction"] == "<think>\n</think>\ncard help"
+    assert result.metrics["val/exact_match"] == 1

@@ -11,6 +11,7 @@ import numpy as np
 from runner.common import findings
 from runner.common.arguments import one_of
 from runner.common.artefacts import Artefact
+from runner.common.types import Batch
 from runner.common.words import counted
 from runner.data.cache import Prepared, cached
 from runner.data.frames.dialect import Dialect
@@ -20,6 +21,7 @@ from runner.data.frames.sources import open_source, open_texts
 from runner.data.frames.sources.base import Source, match_columns, name_by_position
 from runner.data.frames.sources.files import table_files
 from runner.data.preprocessing import Description, Inputs
+from runner.data.shown import Piece, ShownRow
 from runner.data.splits import Splits
 from runner.domains.language import token_rows
 from runner.domains.language.from_tables import chats
@@ -33,6 +35,7 @@ from runner.domains.tables.reader.targets import read_weights
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.prompts import Encoder
+from runner.integrations.hf.targets import TextTargets
 
 VERSION = 5
 """Raise this whenever the same file and settings would be prepared differently."""
@@ -184,6 +187,13 @@ class PromptPreprocessing(Tokenising):
             arrays |= writer.arrays(split)
         examples.check()
         return arrays, examples
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        if self.wording.task != TextTargets.TEXT:
+            return super().show_row(row)
+        prompt = self.encoder.text(row["input_ids"][row["attention_mask"].bool()].tolist())
+        answer = self.encoder.text(row["labels"][row["labels"] >= 0].tolist())
+        return {"prompt": prompt, "answer": [Piece(answer, learnt=True)]}
 
 
 def _as_json(cells: object) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from runner.data.frames.frame import Column, Frame
 from runner.data.frames.names import override, show_all
 from runner.data.frames.sources.base import Source
 from runner.data.preprocessing import Description, from_fields
+from runner.data.shown import ShownRow
 from runner.data.splits import Splits
 from runner.domains.tables.reader.encoders import TextEncoder
 from runner.domains.tables.reader.options import Kinds, Options, Roles, Table
@@ -242,6 +243,10 @@ class TokenPreprocessing(TablePreprocessing):
 
     def dataset(self, arrays: Sequence[np.ndarray]) -> ArrayData:
         return TokenData(arrays, self.tokens)
+
+    def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
+        ids = row["input_ids"][row["attention_mask"].bool()].tolist()
+        return {"text": self.tokens.backend.decode(ids, skip_special_tokens=False)}
 
 
 @dataclass

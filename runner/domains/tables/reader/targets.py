@@ -282,7 +282,11 @@ class LabelTarget(Target):
             frame.source.decide(f"Each list in {show(name)} is a 0 or 1 for every label.")
             return
         kept = sizes if declared else _merged(frame.source, name, sizes)
-        self.classes = inherited.labels(_as_spelled_before(sorted(kept, key=natural)))
+        spelled = _as_spelled_before(sorted(kept, key=natural))
+        if inherited.are_related(inherited.old_labels(), spelled):
+            self.classes = inherited.labels(spelled)
+        else:
+            self.classes = inherited.in_order_of_head(spelled) or spelled
 
     def encode(self, frame: Frame, names: list[str]) -> np.ndarray:
         if not self._has_lists(frame, names[0]):
