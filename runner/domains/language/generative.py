@@ -184,12 +184,9 @@ class Generative(Task, SplitEvents, ABC):
         with torch.autocast(labels.device.type, precision, enabled=precision is not None):
             texts = [each.text.strip() for each in self.generator(model, prompts)]
         # A tokenizer may lose characters, so the text as it was given is the better reference.
-        wanted = self.generator.decode(answers)
+        wanted = learnt = self.generator.decode(answers)
         if given := batch.get("answer"):
-            learnt, wanted = (
-                wanted,
-                [given[row] or own for row, own in zip(rows, wanted, strict=True)],
-            )
+            wanted = [given[row] or own for row, own in zip(rows, learnt, strict=True)]
             texts = list(map(_answer_in, texts, learnt, wanted))
         shown = self.generator.decode(prompts[: _SAMPLES - len(self._samples)])
         samples: list[list[Cell]] = [list(row) for row in zip(shown, wanted, texts, strict=False)]

@@ -70,6 +70,15 @@ def test_without_a_template_each_line_is_a_prompt(tiny, pairs, train, predict, c
         chat(lines, system="help")
 
 
+def test_a_preference_run_chats_as_its_export_does(project, tiny, pairs, train, chat):
+    project.write("qa.jsonl", "\n".join(json.dumps(row | {"other": "why"}) for row in pairs))
+    words = (*tiny("llama", chat=True), "task=preference", *QA[:3], "data.chosen=answer")
+    train(*words, "data.rejected=other", "trainer.steps=1", "model.lora.r=2")
+    runner.export("run", "out", format="hf", quiet=True)
+    wanted = reply_of_transformers("out", [{"role": "user", "content": "fee"}])
+    assert chat("fee")[0] == [wanted]
+
+
 def test_a_classifier_cannot_chat(tiny, pairs, train, chat):
     train(*tiny("bert"), *QA[:2], QA[3], "data.text=question", "trainer.steps=1")
     with pytest.raises(ConfigError, match="writes no text.*runner predict"):
