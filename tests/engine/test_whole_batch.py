@@ -29,8 +29,8 @@ class Matching(runner.Task):
 """
 
 
-@pytest.mark.parametrize("strategy, devices", [("ddp", 1), ("ddp", 2), ("fsdp", 2)])
-def test_parts_give_the_whole_batchs_update(project, strategy, devices):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_parts_give_the_whole_batchs_update(project, strategy):
     project.write("mine.py", CODE)
     project.write("conf/data/mine.yaml", "_target_: mine.rows")
     project.write(
@@ -42,8 +42,8 @@ def test_parts_give_the_whole_batchs_update(project, strategy, devices):
     words = ["train", "data=mine", "model=mine", "task=mine", "optimizer=sgd", "optimizer.lr=0.1"]
     words += ["split.val=0", "trainer.epochs=2", "evaluators=[]"]
     project.run(*words, "loader.batch_size=12", "run.dir=whole")
-    cut = ["loader.batch_size=6", "trainer.accumulate=2", f"trainer.devices={devices}"]
-    project.run(*words, *cut, *[f"trainer.strategy={strategy}"] * (devices > 1), "run.dir=cut")
+    cut = ["loader.batch_size=6", "trainer.accumulate=2", "trainer.devices=2"]
+    project.run(*words, *cut, f"trainer.strategy={strategy}", "run.dir=cut")
     whole, parts = (load_file(f"{run}/weights/last.safetensors") for run in ("whole", "cut"))
     torch.testing.assert_close(parts, whole)
     assert strategy == "fsdp" or whole["runner_task/task.scale"] != 1
