@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from runner.common.status import Status
 from runner.common.trees import is_within
-from runner.common.words import first_few
+from runner.common.words import argument, first_few
 from runner.display.standings import group_label
 from runner.errors import UserError
 from runner.results.compare import labels_of
@@ -38,7 +38,14 @@ class Judgement(NamedTuple):
 def baseline_folders(given: str, named: Sequence[RunOrSweep], keys: Sequence[str]) -> list[Path]:
     """The runs or the sweep that `--baseline` names. Empty if it is a group's value."""
     standings = _grouped(Selection(named, True, keys).runs, named, keys, {})
-    if not is_folder(given) and any(_has_value(group, given) for group in standings.groups):
+    is_named = is_folder(given) and any(
+        entry.path.resolve().is_relative_to(Path(given).expanduser().resolve()) for entry in named
+    )
+    fitting = [group for group in standings.groups if _has_value(group, given)]
+    if fitting and is_folder(given) and not (is_named or keys):
+        group = argument(group_label(fitting[0]))
+        raise UserError(f"{given} is a folder and a group's value. Give ./{given} or {group}.")
+    if fitting and not is_named:
         return []
     try:
         return locate_all([given])
@@ -131,7 +138,8 @@ def _unfinished(named: Sequence[RunOrSweep], runs: Sequence[RunEntry]) -> Iterat
         if sweep.status not in (Status.FINISHED, Status.FAILED):
             yield f"The sweep {sweep.path} has not finished: it is {sweep.status}."
         elif not sweep.best:
-            yield f"No setting of {sweep.path} has finished, as trials failed or have no value."
+            why = f"`runner show {argument(sweep.path)}` says why"
+            yield f"No setting of {sweep.path} has finished all its trials with a value: {why}."
     if names := first_few(f"{run.label} ({run.left_out})" for run in runs if run.left_out):
         yield f"Some runs don't count: {names}."
     diverged = (run.label for run in runs if run.metrics.get(run.monitored, 0) is None)
@@ -155,7 +163,7 @@ def _why_untestable(standing: Standing, place: int, group: Group, baseline: Grou
     if metric.endswith("/loss") and len(set(map(_loss_of, group.counted + baseline.counted))) > 1:
         return "its loss is not the baseline's. Choose another --metric, or set task.val_loss."
     if tested.verdict is Verdict.TOO_FEW:
-        return "each side needs two seeds or more, as with sweep.seeds=5."
+        return "each side needs two seeds or more that count, as with sweep.seeds=5."
     if tested.verdict is Verdict.NO_SPREAD and tested.mean and not standing.is_ahead(place):
         return "every repeat is worse by the same amount, so there is no noise to test that by."
     return None

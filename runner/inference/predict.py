@@ -30,6 +30,7 @@ from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, DataError, UserError
 from runner.experiment.provenance import versions
+from runner.inference.averaging import is_averaged, weights_title
 from runner.inference.load import Trained, load
 from runner.inference.output_files import checked_output
 from runner.inference.reopen import Reopened, allowed_by, open_run, reopen
@@ -76,10 +77,7 @@ def predict(
             raise DataError(f"{source} holds nothing to predict.")
     trained.show_notes(output, threshold_unused=threshold is None)
     averaged = [each.run.folder.path for each in (opened, *opened.folds) if predictor.others]
-    weights = trained.title
-    if averaged:
-        trials = ", ".join(folder.name for folder in averaged)
-        weights = f"{trained.weights}; the mean of the folds in trials {trials}"
+    weights = weights_title(predictor.members)
     lines: dict[str, object] = {"weights": weights, **trained.decision_rows(threshold)}
     lines |= {"rows": f"{rows:,}", "columns": first_few(names, 8), "file": path}
     output.show(settings_table("Predictions", lines))
@@ -114,11 +112,12 @@ class Predictor:
         """The other folds, whose probabilities or values are averaged with this one's."""
 
     def average_with(self, folds: Sequence[Reopened]) -> None:
-        if folds and (not self.decoder.can_average or self.decoder.gives_sequences):
-            shown = self._trained.run.folder.shown
-            findings.decide(f"This task's folds can't be averaged. Using {shown}.")
-            return
-        self.others = [Predictor(load(fold)) for fold in folds]
+        if folds and is_averaged(self._trained):
+            self.others = [Predictor(load(fold)) for fold in folds]
+
+    @property
+    def members(self) -> list[Trained]:
+        return [each._trained for each in (self, *self.others)]
 
     def blocks(self, source: Path | Data, output: Output) -> Iterator[Columns]:
         """The predictions for a file, or for rows in memory, a block of rows at a time."""

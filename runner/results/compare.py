@@ -155,8 +155,8 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
     for name in dict.fromkeys(name for run in runs for name in run.saved):
         sets = [run.saved[name] for run in runs if name in run.saved]
         if len({repr([each["data_id"], each["weights"]]) for each in sets}) > 1:
-            used = first_few({f"{each['data']} ({each['weights']})": 0 for each in sets})
-            warnings.append(f"The runs' {name}/ values are of different data or weights: {used}.")
+            on = first_few(dict.fromkeys(f"{each['data']} ({each['weights']})" for each in sets))
+            warnings.append(f"The runs' {name}/ values are of different data or weights: {on}.")
     for library in _LIBRARIES:
         used = [_stored(run, "versions", library) for run in runs]
         if len(set(used) - {""}) > 1:

@@ -163,10 +163,10 @@ class RunEntry(Entry):
         self.status = self._current_status(result.get("status"), is_locked)
         self.steps, self.epochs = _count(result.get("steps")), _count(result.get("epochs"))
         self.metrics: Metrics = {k: finite(v) for k, v in _dict(result.get("metrics")).items()}
+        self.best = _best(result)
         self.saved = self._current_scores()
         """What `runner eval --save` has stored for the present weights, by name."""
         self.metrics |= {k: v for k, v in self.saved_metrics.items() if k not in self.metrics}
-        self.best = _best(result)
         self.best_metrics = {k: finite(v) for k, v in _dict(result.get("best_metrics")).items()}
         self.best_weights: list[KeptWeights] = [
             {"step": _count(k.get("step")), "value": finite(k.get("value")), "file": file}
@@ -202,7 +202,10 @@ class RunEntry(Entry):
             self.notes.append(" ".join(str(error).splitlines()))
             return {}
         for name, scores in list(saved.items()):
-            if scores["weights_id"] != weights_id(self.path, scores["weights"]):
+            # Where the weights were deleted to save space, their step tells if they were replaced.
+            step = self.best["step"] if self.best and scores["weights"] == "best" else self.steps
+            found = weights_id(self.path, scores["weights"])
+            if found != scores["weights_id"] if found else step != scores["step"]:
                 del saved[name]
                 self.notes.append(
                     f"{self.path} no longer has the weights that {name}/ scored, so that is left "

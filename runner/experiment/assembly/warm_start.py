@@ -215,7 +215,7 @@ def load_weights(
     With `prefix`, only that submodule's weights are taken, and the rest of the model stays.
     """
     weights = stored = read_weights(path, lazily)
-    wanted, untouched = model.state_dict(), {}
+    wanted, untouched = model.state_dict(), StateDict()
     if prefix:
         weights, untouched = _part_of(weights, prefix.rstrip(".*"), wanted, path)
     elif wanted.keys().isdisjoint(weights):
