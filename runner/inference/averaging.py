@@ -10,6 +10,7 @@ from runner.common import findings
 from runner.common.types import Batch, Data, ModelOutput
 from runner.common.words import argument
 from runner.data.splits import Splits
+from runner.display.text import short_path
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError
 from runner.experiment.assembly.data import make_loaders
@@ -47,11 +48,11 @@ def weights_title(members: Sequence[Trained]) -> str:
 
 def refusal(first: Reopened, problem: str) -> ConfigError:
     """The error for a mean that a command can't handle. `problem` may name a way of its own."""
-    folder = first.run.folder
-    sweep = argument(folder.shown.removesuffix(folder.path.name).rstrip("/\\") or ".")
+    folder = first.run.folder.path
+    fold, sweep = (argument(short_path(path)) for path in (folder, folder.parent))
     return ConfigError(
         f"{sweep} stands for the mean of its folds, as in runner predict. {problem}\nFor a single "
-        f"model, name one fold, as in {argument(folder.shown)}, or train on all the rows with the "
+        f"model, name one fold, as in {fold}, or train on all the rows with the "
         f"refit command of `runner show {sweep}`."
     )
 

@@ -85,7 +85,7 @@ def explain(
         else:
             notes.append("Importance is left out: it needs a table's columns, or a short vector.")
     if members[1:]:
-        notes.append(f"The weights are the {weights_title(members)}.")
+        notes.append(f"Weights: {weights_title(members)}.")
     if scorer.class_weights is not None:
         notes.append(
             "It was trained with class weights, so its probabilities overstate the heavier "
