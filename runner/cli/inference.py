@@ -9,6 +9,7 @@ import typer
 from runner.cli import command
 from runner.cli.command import ConfigDir, Debug, Imports, Json, NewCode, Overrides, Run, Trust
 from runner.common.files.paths import matches
+from runner.common.words import override
 from runner.errors import ConfigError, UserError
 from runner.inference.exporters import ExportOptions, choose_exporter, formats
 
@@ -63,6 +64,8 @@ def evaluate(
         runs, flags = [run], (weights, new_code, trust, config_dir, imports, Shared())
         while (taken := command.take_run(words))[0]:
             runs, words = [*runs, taken[0]], taken[1]
+        if file := next((name for name in runs[1:] if Path(name).is_file()), None):
+            raise UserError(f"To score that file, give {override('data.path', file)}.")
         is_several = all_trials or len(runs) > 1
         if save is not None:
             check_name(save)

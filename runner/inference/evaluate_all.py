@@ -11,7 +11,7 @@ from runner.display.board import Board, number_cell, status_cell
 from runner.display.output import Output
 from runner.errors import UserError
 from runner.results.compare import labels_of
-from runner.results.entries import COMPLETE, RunEntry, RunOrSweep, SweepEntry, read_entries
+from runner.results.entries import COMPLETE, RunOrSweep, SweepEntry, read_entries
 from runner.results.find import locate_all
 from runner.results.metrics import mirrors_accuracy, repeated_names
 from runner.store.records import Outcome, Result
@@ -39,37 +39,42 @@ def evaluate_each(
     """Score each run in turn. One that fails is reported, and the others go on."""
     entries = read_entries(locate_all(names), check_alone=False)
     entries = _finished_runs(entries, output) if all_trials else entries
-    labels, results, explained = labels_of(entries), [], set()
-    for place, (entry, label) in enumerate(zip(entries, labels, strict=True), 1):
-        output.note(f"[{place}/{len(entries)}] {label}")
+    is_one_folder = len({entry.path.parent for entry in entries}) == 1
+    names = labels_of(entries) if is_one_folder else [str(entry.path) for entry in entries]
+    labels, found = dict(zip(entries, names, strict=True)), dict[RunOrSweep, Result]()
+    for place, entry in enumerate(sorted(entries, key=_what_it_reads), 1):
+        output.note(f"[{place}/{len(entries)}] {labels[entry]}")
         try:
-            results.append(evaluate(entry.path))
+            found[entry] = evaluate(entry.path)
         except (Exception, SystemExit) as error:
-            results.append(Result.empty(str(entry.path.absolute()), Status.FAILED).ended_by(error))
-            results[-1].error = reason = output.hide(summarise(error))
-            if reason not in explained:
-                explained.add(reason)
+            reason = output.hide(summarise(error))
+            if reason not in (each.error for each in found.values()):
                 output.error(error, debug)
-    output.show(_board(labels, results))
-    if failed := [label for label, each in zip(labels, results, strict=True) if each.error]:
+            found[entry] = Result.empty(str(entry.path.absolute()), Status.FAILED).ended_by(error)
+            found[entry].error = reason
+    results = [found[entry] for entry in entries]
+    output.show(_board(names, results))
+    if failed := [labels[entry] for entry in entries if found[entry].error]:
         output.warn(f"{counted(len(failed), 'run')} could not be scored: {first_few(failed)}.")
     status = Status.FAILED if failed else Status.FINISHED
     return Evaluations(format=FORMAT, status=status.value, runs=results)
 
 
 def _finished_runs(entries: Sequence[RunOrSweep], output: Output) -> list[RunOrSweep]:
-    """The runs and the sweeps' trials. Those with the same code and data are next to each other."""
     every = (e.read_trials() if isinstance(e, SweepEntry) else [e] for e in entries)
     runs = list({run.path.resolve(): run for each in every for run in each}.values())
     if names := [f"{run.path} ({run.status})" for run in runs if run.status not in COMPLETE]:
         output.note(f"Left out, as they have not finished: {first_few(names)}.")
-    alike: dict[str, list[RunEntry]] = {}
-    for run in (run for run in runs if run.status in COMPLETE):
-        data = {key: value for key, value in run.settings.items() if key.startswith("data.")}
-        alike.setdefault(repr([run.code, data]), []).append(run)
-    if not alike:
+    if len(names) == len(runs):
         raise UserError("None of these runs has finished. `runner ls` lists them.")
-    return [run for group in alike.values() for run in group]
+    return [run for run in runs if run.status in COMPLETE]
+
+
+def _what_it_reads(entry: RunOrSweep) -> str:
+    """A sort key by which runs with the same code and data follow each other, and can share it."""
+    return repr(
+        [entry.code, [item for item in entry.settings.items() if item[0].startswith("data.")]]
+    )
 
 
 def _board(labels: Sequence[str], results: Sequence[Result]) -> Board:

@@ -340,7 +340,10 @@ class _Exportable(nn.Module):
         return batches.call(self.model, given)
 
     def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
-        others = [fold(*(tensor.clone() for tensor in inputs)) for fold in self.others]
+        others = [
+            fold.decoder.task.predict(fold.own_output(*map(torch.clone, inputs)))
+            for fold in cast("Sequence[_Exportable]", self.others)
+        ]
         output = self.own_output(*inputs)
         output = mean_output(self.decoder, output, others) if others else output
         return self.decoder.exported(output, self.predictions)

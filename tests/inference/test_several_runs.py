@@ -133,3 +133,15 @@ def test_the_test_split_and_an_export_stand_for_the_mean(project):
     assert len(runner.export("cv", "model.pt2", quiet=True)["averaged"]) == 2
     logits = torch.export.load("model.pt2").module()(x)
     assert logits.sigmoid()[:, 0].tolist() == pytest.approx(mean.tolist(), abs=1e-6)
+
+
+def test_folds_with_their_own_scaling_are_exported_as_predict_averages_them(project):
+    runtime = pytest.importorskip("onnxruntime")
+    x = np.random.default_rng(0).normal(50, 9, size=(60, 2)).astype(np.float32)
+    np.savez("rows.npz", x=x, y=x @ [3.5, 1])
+    words = ["data=arrays", "data.path=rows.npz", "task=regression", *SHORT]
+    project.run("sweep", *words, "sweep.folds=2", "sweep.dir=cv")
+    runner.export("cv", "model.onnx", predictions=True, quiet=True)
+    [found] = runtime.InferenceSession("model.onnx").run(None, {"x": x})
+    wanted = [row["prediction"] for row in runner.load("cv", quiet=True).predict(x)]
+    assert found.ravel().tolist() == pytest.approx(wanted, rel=1e-5)

@@ -92,7 +92,8 @@ def test_show_has_each_test_set_once_and_a_running_trial(project, edit):
     sweep["trials"][2] |= blank | {"value": None}
     edit(Path("s/sweep.json"), trials=sweep["trials"])
     edit(Path("s/002/result.json"), **blank, best=None, metrics={})
-    assert (lock := FolderLock(Path("s/002"))).acquire()
+    lock = FolderLock(Path("s/002"))
+    assert lock.acquire()
     try:
         [line] = [line for line in project.run("show", "s").out.splitlines() if "Running" in line]
         trial = project.run("show", "s", "--json").json["trials"][2]
