@@ -321,6 +321,11 @@ def steps_trained(trial: TrialRecord) -> int:
     return trial.get("steps_trained", trial["steps"])
 
 
+def matches_starts(sweep: Mapping[str, object]) -> bool:
+    """In an older sweep, `init_from=SWEEP` gave every trial that sweep's best trial."""
+    return "starts" in sweep
+
+
 def took_later_figures(trial: TrialRecord, resumed_at: int) -> bool:
     """Whether sweep.json has the trial's figures from after its own resume, as in release 0.1.0."""
     return "bases" not in trial and trial["steps"] > resumed_at

@@ -15,6 +15,7 @@ from runner.results.entries import RunEntry, SweepEntry
 from runner.results.find import best_trial, last_run, locate
 from runner.results.groups import REPEAT_KEYS, Group, Selection, group_by
 from runner.results.standings import Standings
+from runner.store.migrations import matches_starts
 from runner.store.places import is_sweep
 from runner.store.sweep_records import Start, SweepRecord
 from runner.sweep.plan import Plan
@@ -48,7 +49,7 @@ class Starts:
     @cached_property
     def _has_any(self) -> bool:
         configs = map(self.plan.compose, self.plan.space.examples())
-        return "starts" in self.record and any(each.settings.init_from for each in configs)
+        return matches_starts(self.record) and any(each.settings.init_from for each in configs)
 
     def _source(self, config: Config, named: str) -> tuple[Path, Group] | None:
         """The sweep and its best setting's trials. Later trials keep to the first ones' choice."""
