@@ -143,10 +143,7 @@ class Generative(Task, SplitEvents, ABC):
         tokens = labelled_tokens(model, given, targets, ignored_label(self), in_chunks)
         by_token = None if weight is None else weight[tokens.rows]
         value, count = _mean_over_tokens(loss, tokens, by_token)
-        if (
-            routing := getattr(tokens.output, "aux_loss", None)
-        ) is not None:  # A mixture of experts.
-            value = value + getattr(model, "router_aux_loss_coef", 0.0) * routing
+        value = with_routing_loss(value, model, tokens.output)
         summed = getattr(loss, "reduction", None) == "sum"
         first = slice(len(tokens.logits))
         scored = tokens.logits, tokens.labels[first], None if by_token is None else by_token[first]
@@ -286,6 +283,12 @@ def _real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
     """Each row's `values` at the positions that aren't padding."""
     mask = inputs.get("attention_mask", torch.ones_like(values)).cpu().bool()
     return [row[real].tolist() for row, real in zip(values.cpu(), mask, strict=True)]
+
+
+def with_routing_loss(loss: Tensor, model: nn.Module, output: ModelOutput) -> Tensor:
+    """Add the loss that balances a mixture of experts, if the model gives one."""
+    routing = getattr(output, "aux_loss", None)
+    return loss if routing is None else loss + getattr(model, "router_aux_loss_coef", 0.0) * routing
 
 
 def _mean_over_tokens(

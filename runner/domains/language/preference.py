@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from runner.common.types import Batch
-from runner.domains.language.generative import CausalLM, HeldOutResult
+from runner.common.types import Batch, ModelOutput
+from runner.domains.language.generative import CausalLM, HeldOutResult, with_routing_loss
 from runner.domains.language.reference import Reference
-from runner.domains.language.token_losses import label_log_probabilities
+from runner.domains.language.token_losses import labelled_tokens
 from runner.domains.language.token_rows import NO_LABEL
-from runner.errors import ArgumentError, DataError
+from runner.errors import ArgumentError, ConfigError, DataError
 from runner.integrations.hf.targets import TextTargets
 from runner.loading import Loader
 from runner.tasks import batches
@@ -69,29 +69,35 @@ class Preference(CausalLM):
         chosen, rejected = (pairs.policy - pairs.reference).unbind(1)
         return -nn.functional.logsigmoid(self.beta * (chosen - rejected))
 
-    def log_probabilities(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The log-probability of each answer, shaped (pairs, 2). The reference's come from here."""
+    def score_answers(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ModelOutput]:
+        """Each answer's log-probability, shaped (pairs, 2), and the model's output."""
         ids, mask, labels = (batch[key].flatten(0, 1) for key in _TOKEN_KEYS)
         inputs = {"input_ids": ids, "attention_mask": mask}
         if hasattr(getattr(model, "config", None), "use_cache"):
             inputs["use_cache"] = False
         inputs, targets = self._aligned(model, inputs, labels.long())
-        _, values = label_log_probabilities(model, inputs, targets, NO_LABEL)
+        tokens = labelled_tokens(model, inputs, targets, NO_LABEL)
+        values = -tokens.losses(partial(nn.functional.cross_entropy, reduction="none"))
         by_place = values.new_zeros(targets.shape).masked_scatter(targets != NO_LABEL, values)
-        return by_place.sum(1).view(-1, 2)
+        return by_place.sum(1).view(-1, 2), tokens.output
 
     def fit_batch(self, model: nn.Module, batch: Batch) -> BatchResult:
         _check_pairs(batch)
         _, labels, weight = batches.unpack(batch)
-        policy = self.log_probabilities(model, batch)
+        policy, output = self.score_answers(model, batch)
         if self._reference.weights is not None:
             reference = self._reference.of(batch)
+        elif self.counter is not None and self.counter.step:
+            raise ConfigError(
+                f"{type(self).__name__} has no reference. Its own_hooks must include super()'s."
+            )
         elif model.training or self.held_out_rows:
             reference = policy.detach()  # Before training, the model is its own reference.
         else:  # A trial batch needs a loss that depends on the model.
             reference = torch.zeros_like(policy)
         pairs = Pairs(policy, reference, (labels[..., 1:] != NO_LABEL).sum(2))
         loss, count = weighted_mean(self.pair_losses(pairs), weight)
+        loss = with_routing_loss(loss, model, output)
         rewards = self.beta * (policy.detach() - reference)
         result = HeldOutResult(loss, count, rewards, None, weight)
         if not model.training:

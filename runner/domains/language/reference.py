@@ -20,7 +20,7 @@ from runner.common.processes.signals import Interrupted
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast
 from runner.common.tensors.digests import short_digest
-from runner.common.types import Batch, StateDict
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.data.cache import Prepared, cached, progress_bar
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, Stage
@@ -40,7 +40,7 @@ Scored = tuple[np.ndarray, np.ndarray]
 
 
 class ScoresPairs(Protocol):
-    def log_probabilities(self, model: nn.Module, batch: Batch) -> Tensor: ...
+    def score_answers(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ModelOutput]: ...
 
 
 class Reference(Hook):
@@ -148,7 +148,7 @@ class Reference(Hook):
                     if trainer and trainer.signal:
                         raise Interrupted(trainer.signal)
                     with autocast(precision, device):
-                        values = self.task.log_probabilities(model, batch)
+                        values, _ = self.task.score_answers(model, batch)
                     advance(1)
                     return values.float().numpy(force=True)
 

@@ -97,14 +97,6 @@ def labelled_tokens(
     return tokens
 
 
-def label_log_probabilities(
-    model: nn.Module, inputs: Batch, targets: Tensor, ignored: int
-) -> tuple[Tensor, Tensor]:
-    """Each labelled token's row and log-probability. The arguments are `labelled_tokens`'s."""
-    tokens = labelled_tokens(model, inputs, targets, ignored)
-    return tokens.rows, -tokens.losses(partial(nn.functional.cross_entropy, reduction="none"))
-
-
 def _through_model(model: nn.Module, inputs: Batch, head: nn.Module, states: Tensor) -> Tensor:
     """The logits of a model that changes them after its output layer, as Gemma 2 caps them.
 

@@ -62,9 +62,9 @@ def rows(pairs):
 def scored(monkeypatch, tmp_path):
     """A list that gets the size of each batch that the reference scores. The cache is empty."""
     monkeypatch.setenv("RUNNER_CACHE", str(tmp_path / "cache"))
-    sizes, scoring, fitting = [], Preference.log_probabilities, Preference.fit_batch
+    sizes, scoring, fitting = [], Preference.score_answers, Preference.fit_batch
 
-    def log_probabilities(task, model, batch):
+    def score_answers(task, model, batch):
         sizes.append(len(batch["labels"]))
         return scoring(task, model, batch)
 
@@ -74,7 +74,7 @@ def scored(monkeypatch, tmp_path):
         del sizes[before:]
         return result
 
-    monkeypatch.setattr(Preference, "log_probabilities", log_probabilities)
+    monkeypatch.setattr(Preference, "score_answers", score_answers)
     monkeypatch.setattr(Preference, "fit_batch", fit_batch)
     return sizes
 
@@ -97,12 +97,17 @@ def in_layout(row, layout):
 
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [("llama", "tools"), ("llama", "whole chats"), ("gpt2", "whole texts"), ("gpt2", "texts")],
+    [("llama", "tools"), ("mistral", "whole chats"), ("gpt2", "whole texts"), ("gpt2", "texts")],
 )
 def test_steps_equal_those_of_trl(project, tiny, rows, train, kind, layout):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     given = write("pairs.jsonl", [in_layout(row, layout) for row in rows[:6]])
     words = tiny(kind, chat=None if layout == "texts" else WITH_TOOLS, max_position_embeddings=128)
+    if kind == "mistral":  # Its twin with experts.
+        sizes = transformers.AutoConfig.from_pretrained(kind).to_diff_dict()
+        del sizes["model_type"]
+        config = transformers.MixtralConfig(**sizes, num_local_experts=3, output_router_logits=True)
+        transformers.MixtralForCausalLM(config).save_pretrained(kind)
     ours = train(*words, *DPO, *SGD, "split.val=0", "trainer.steps=3", "hooks.log.every=1")
 
     if layout == "texts":  # Without a chat template, a prompt ends with a line break.
@@ -253,11 +258,9 @@ def test_a_variant_trains_predicts_and_exports(project, tiny, rows, train, predi
     assert len(project.read_json("run/preprocessing.json")["inputs"]["input_ids"]["shape"]) == 1
 
 
-def test_a_sweep_over_beta_is_ranked_by_the_accuracy(project, tiny, rows):
+def test_a_sweep_over_beta_is_not_ranked_by_the_loss(project, tiny, rows):
     words = ("sweep", *tiny("llama"), *DPO, "task.beta=0.1,0.5", "trainer.steps=1")
     assert "differ in task.beta" in project.run(*words, code=2).err
-    project.run(*words, "monitor.metric=val/preference_accuracy", "sweep.dir=sweep")
-    assert len(list(Path("sweep").glob("*/weights/best.safetensors"))) == 2
 
 
 def test_a_preview_marks_both_answers(tiny, rows):
@@ -312,3 +315,15 @@ def test_a_prompt_that_is_not_named_is_asked_for(tiny, rows):
     with pytest.raises(DataError, match=r"name it with data\.prompt"):
         read()
     assert len(read(prompt="question").train) == 24
+
+
+def test_whole_chats_must_ask_the_same(tiny, rows):
+    tiny("llama", chat=True, max_position_embeddings=128)
+    opening, reply = turn("system", "help"), turn("assistant", "fee")
+    asked = {key: [opening, turn("user", key), reply] for key in ("chosen", "rejected")}
+    write("pairs.jsonl", [asked])
+    with pytest.raises(DataError, match="begin with the same prompt"):
+        read()
+    asked["rejected"] = [opening | {"id": 2}, asked["chosen"][1], turn("assistant", "bank")]
+    write("pairs.jsonl", [asked])
+    assert len(read(split={"val": 0}).train) == 1

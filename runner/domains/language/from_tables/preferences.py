@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress, count
+from itertools import compress
+from os.path import commonprefix
 from pathlib import Path
 from typing import Self, cast
 
@@ -31,6 +32,8 @@ from runner.integrations.hf.processors import keeps_processor
 from runner.integrations.hf.targets import TextTargets
 
 Answer = str | Chat
+_SAID = ("role", "content", "tool_calls", "reasoning_content", "thinking")
+"""What tells two messages apart, unlike an id or a score."""
 _PROMPT = "prompt"
 """The default column of prompts, and the name of those that are taken from the answers."""
 
@@ -209,15 +212,15 @@ def _is_empty(answer: Answer) -> bool:
 
 
 def _prompt_length(chosen: Answer, rejected: Answer) -> int:
-    """The messages, or the characters of whole words, that both answers begin with and go on from.
-
-    0 if there are none.
-    """
-    differ = (one != other for one, other in zip(chosen, rejected, strict=False))
-    shortest = min(len(chosen), len(rejected))
-    shared = next(compress(count(), differ), shortest)
-    if not isinstance(chosen, str):
-        return min(shared, shortest - 1)
-    # A token begins with the space before it, so that goes with the answers.
-    before_last_word = f"{chosen[:shared]}.".rsplit(maxsplit=1)[:-1]
-    return len(before_last_word[0]) if before_last_word else 0
+    """The messages before a reply, or the characters of whole words, that both begin with."""
+    if isinstance(chosen, str) or isinstance(rejected, str):
+        shared = commonprefix([str(chosen), str(rejected)])  # noqa: RUF071
+        # A token begins with the space before it, so that goes with the answers.
+        return len("".join(f"{shared}.".rsplit(maxsplit=1)[:-1]))
+    end = 0
+    for number, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
+        if one["role"] == other["role"] == "assistant":
+            end = number
+        if any(one.get(key) != other.get(key) for key in _SAID):
+            break
+    return end
