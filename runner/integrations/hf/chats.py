@@ -47,7 +47,9 @@ _OPENING, _CLOSING = re.compile(rf"(?:\s|{_SWITCH})*"), re.compile(rf"(?:{_SWITC
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _END_TAG = re.compile(rf"(?:{_TAG.pattern})\s*$")
 _PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
+_UNCLEAR = "the chat template rewrites or reorders the messages, so the replies can't be found."
 _QUESTION: Record = {"role": "user", "content": "?"}
+_ARGUMENTS: Record = {"key0": "value0"}
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,13 @@ class ChatTemplate:
         for spared in ((), INSTRUCTING_ROLES, (*INSTRUCTING_ROLES, "name")):
             marked = _MarkedChat(self.render, chat, text, for_reply, spared)
             if marked.mark.sub("", marked.text) == text:
-                return Written(text, [] if for_reply else marked.replies(trims), marked.dropped())
+                dropped = marked.dropped()
+                if any(map(calls_of, chat.messages)) and self._drops_arguments:
+                    dropped.append("the arguments of a tool call")
+                return Written(text, [] if for_reply else marked.replies(trims), dropped)
         if for_reply:
             return Written(text, [], [])
-        raise DataError("the chat template rewrites the messages, so the replies can't be found.")
+        raise DataError(_UNCLEAR)
 
     def render(self, chat: Conversation, for_reply: bool = False) -> str:
         fixed = {"tokenize": False, "add_generation_prompt": for_reply}
@@ -136,18 +141,26 @@ class ChatTemplate:
         return ""
 
     @cached_property
+    def _written_calls(self) -> tuple[str, ...]:
+        """A chat with a call, whose arguments are given as an object, and as JSON text."""
+        call: Record = {"id": "call00001", "type": "function", "function": {"name": "Tool0"}}
+        calls = (_with_function(call, arguments=a) for a in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
+        return tuple(
+            self._probe({"role": "assistant", "content": "", "tool_calls": [c]}) for c in calls
+        )
+
+    @cached_property
+    def _drops_arguments(self) -> bool:
+        both = "".join(self._written_calls)
+        return "Tool0" in both and "value0" not in both
+
+    @cached_property
     def _argument_types(self) -> tuple[type, ...]:
         """Whether the template takes a call's arguments as an object, as JSON text, or either."""
-        arguments: Record = {"key0": "value0"}
-        call: Record = {"id": "call00001", "type": "function", "function": {"name": "f"}}
-        calls = (_with_function(call, arguments=a) for a in (arguments, json.dumps(arguments)))
-        as_object, as_text = (
-            self._probe({"role": "assistant", "content": "", "tool_calls": [call]})
-            for call in calls
-        )
+        as_object, as_text = self._written_calls
         if as_object and as_object == as_text:
             return dict, str
-        is_garbled = "value0" not in as_object or repr(arguments) in as_object
+        is_garbled = "value0" not in as_object or repr(_ARGUMENTS) in as_object
         return (str,) if is_garbled and "value0" in as_text else (dict,)
 
     @cached_property
@@ -265,7 +278,8 @@ class _MarkedChat:
         for number, message in enumerate(messages):
             if message["role"] == "assistant":
                 yield number, [*opening, *question, *messages[max(recent, len(opening)) : number]]
-                recent = number if self._own[number] and question else recent
+                if self._own[number] and (question or messages[len(opening)]["role"] != "user"):
+                    recent = number
             elif message["role"] == "user" and self._own[number]:
                 question, recent = [message], number + 1
 
@@ -296,7 +310,7 @@ class _MarkedChat:
             spans += found if self._messages[number].get("weight", 1) else []
         edges = [at - self._width * bisect_right(self._all_places, at) for at in chain(*spans)]
         if edges != sorted(edges):
-            raise DataError("the chat template reorders the messages, so replies can't be found.")
+            raise DataError(_UNCLEAR)
         return list(zip(edges[::2], edges[1::2], strict=True))
 
     def _reply(
@@ -321,12 +335,13 @@ class _MarkedChat:
             is_open = not _END_TAG.search(self.text, start, end)
             if is_open and _END_TAG.search(answered) and (tag := _TAG.match(self.text, end)):
                 end = tag.end()
-        inside = self.mark.findall(self.text, start, end)
-        if calls_of(message) and message["content"] and set(inside) - set(self._own[number]):
-            # Some templates put the tools' results between a reply's calls and its text.
+        if set(self.mark.findall(self.text, start, end)) <= set(self._own[number]):
+            return [(start, end)]
+        if calls_of(message):  # Some templates put the results between the calls and the text.
             called = self._follow(self._text_of([*before, message | {"content": ""}]), floor)
-            return [(start, called), (own[bisect_right(own, called)] - self._width, end)]
-        return [(start, end)]
+            if later := own[bisect_right(own, called) :]:
+                return [(start, called), (later[0] - self._width, end)]
+        raise DataError(_UNCLEAR)
 
     def _follow(self, part: str, floor: int) -> int:
         """How far the text agrees with `part`, the rendering of a few messages.

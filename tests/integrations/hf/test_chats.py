@@ -257,6 +257,7 @@ def test_a_template_without_an_end_gets_the_end_token(load):
         ("m in messages", "m in messages if m.role != 'system'", "a message of the system"),
         ("m in messages", "m in messages if m.role != 'tool'", "a message of the tool"),
         ("m.tool_calls or []", "[]", "a tool call"),
+        ("c.function | tojson", "c.function.name", "the arguments"),
         ("and loop.last", "and false", "the reasoning"),
         ("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}", "the reasoning"),
     ],

@@ -146,7 +146,7 @@ def _message(given: Record) -> Record:
         if (weight := _parsed(message["weight"])) not in (0, 1):
             raise DataError(f"a reply's `weight` must be 0 or 1, not {show(str(weight))}.")
         message["weight"] = weight
-    return message | {"role": role, "content": content or ""}
+    return {**message, "role": role, "content": content or ""}
 
 
 def _calls(given: Json) -> list[Json]:
@@ -158,11 +158,9 @@ def _calls(given: Json) -> list[Json]:
 
 
 def _as_call(bare: Record) -> Record:
-    function = {
-        "name": bare["name"],
-        "arguments": bare.get("arguments", bare.get("parameters", {})),
-    }
-    return {"type": "function", "function": function} | ({"id": bare["id"]} if "id" in bare else {})
+    arguments = bare.get("arguments", bare.get("parameters", {}))
+    call: Record = {"type": "function", "function": {"name": bare["name"], "arguments": arguments}}
+    return {"id": bare["id"], **call} if "id" in bare else call
 
 
 def joined(prompt: Chat, answer: Chat) -> Chat:

@@ -118,8 +118,6 @@ class Examples:
         if not replies:
             raise DataError("the chat has no reply of the assistant to learn from.")
         text, spans = self._write(row, chat, for_reply=False)
-        if not spans:
-            raise DataError("the chat template leaves out the replies.")
         ids, learnt = encoder.with_spans(text, spans)
         if self.wording.verbatim and learnt[-1] and not encoder.template.closes_replies:
             self._adds_end = True
@@ -151,13 +149,12 @@ class Examples:
                 each if counts else NO_LABEL for each, counts in zip(ids, learnt, strict=True)
             ]
             end = len(ids) if self.wording.verbatim and len(ids) <= most else start + length
-            if self.wording.verbatim and start > room:
+            seam = start - (room - room // 2)
+            loses_turns = self.wording.verbatim and start > room and any(learnt[:seam])
+            if loses_turns and (first := learnt.index(True, seam)) < start:
                 # The first reply after the cut has lost its question, or its own beginning.
-                seam = start - (room - room // 2)
-                first = learnt.index(True, seam)
-                if first < start:
-                    stop = learnt.index(False, first)
-                    labels[first:stop] = [NO_LABEL] * (stop - first)
+                stop = learnt.index(False, first)
+                labels[first:stop] = [NO_LABEL] * (stop - first)
             ids, labels = (without_middle(s[:start], room) + s[start:end] for s in (ids, labels))
             examples.append({"input_ids": ids, "labels": labels, "answer": answer.strip().encode()})
         return examples
@@ -223,6 +220,8 @@ class Examples:
     def _write(self, row: int, chat: Conversation, for_reply: bool) -> tuple[str, list[Span]]:
         trims = not self.wording.verbatim
         text, spans, dropped = self.encoder.template.write(chat, for_reply, trims)
+        if not (spans or for_reply):
+            raise DataError(f"the chat template leaves out {' and '.join(dropped) or 'the reply'}.")
         for what in dropped:
             fix = "Move that to a message that it writes, or choose a model with another template."
             self._faults["dropped_content", f"the chat template leaves out {what}. {fix}"].add(row)

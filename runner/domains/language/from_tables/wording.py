@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from runner.data.frames.dialect import as_names
+from runner.data.frames.dialect import as_name, as_names
 from runner.data.frames.names import override, show
 from runner.data.frames.sources.base import Source
 from runner.domains.language.from_tables import chats
@@ -15,7 +15,7 @@ from runner.integrations.hf.chats import Chat
 from runner.integrations.hf.prompts import Encoder
 from runner.integrations.hf.targets import TextTargets
 
-ContextOption = str | bool | None
+ContextOption = str | int | bool | None
 """A column's name, None for the default one, or False for none."""
 _USUAL_LENGTH = 1024
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
@@ -167,8 +167,8 @@ def wording_of(
             f"task={task} needs data.prompt=COLUMN and one data.target=COLUMN"
             f"{others if task == TextTargets.CONTINUATION else ''}."
         )
-    named = set(_PLACEHOLDER.findall(template or ""))
-    if template is not None and not (prompts and ("prompt" in named or named >= set(prompts))):
+    used = set(_PLACEHOLDER.findall(template or ""))
+    if template is not None and not (prompts and ("prompt" in used or used >= set(prompts))):
         raise ConfigError(
             "data.template words the prompt, so it needs data.prompt, and must hold {prompt}, or "
             "the name of each of those columns in braces."
@@ -177,7 +177,8 @@ def wording_of(
         raise ConfigError(
             "data.chat is for data.prompt. Chats always use the template, text never."
         )
-    given = {key: name for key, name in context.items() if isinstance(name, str)}
+    named = {key: as_name(key, name) for key, name in context.items() if type(name) is not bool}
+    given = {key: name for key, name in named.items() if name}
     if not (prompts or messages):
         for key in given:
             raise ConfigError(f"data.{key} needs data.prompt or data.messages.")
