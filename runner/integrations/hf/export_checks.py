@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -57,8 +58,8 @@ class Opening:
         try:
             with silenced(), torch.no_grad():
                 importlib.import_module(self.module)
-                opened = eval(self.code(str(folder)), {top: importlib.import_module(top)})
-                found = self.outputs(opened)
+                modules = {name: importlib.import_module(name) for name in (top, "transformers")}
+                found = self.outputs(eval(self.code(str(folder)), modules))
         except RunnerError:
             raise
         except Exception as error:
@@ -87,7 +88,7 @@ def outputs_of(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
     if inner.config.is_encoder_decoder and inner.can_generate() and "input_ids" in given:
         given["decoder_input_ids"] = given["input_ids"]
     with torch.no_grad():
-        output = model(**given) if "x" not in given else model(given["x"])
+        output = model(**given)
     values = getattr(output, "last_hidden_state", None)
     values = batches.main_output(output) if values is None else values
     mask = given.get("attention_mask")
@@ -109,11 +110,19 @@ def example_inputs(trained: Trained, folder: Path) -> tuple[dict[str, Tensor], s
     if has_tokenizer and (tokens := _fit_tokenizer(trained, folder)):
         return tokens, "AutoTokenizer"
     try:
-        specs = trained.model_inputs("runner export")[0]
+        specs, by_keyword = trained.model_inputs("runner export")
     except DataError:  # Only the run's task can take its batches apart.
         return inner.dummy_inputs, None
     with rng.fork_rng(0):
-        return {name: random_input(name, spec, 2, {}) for name, spec in specs.items()}, None
+        named = zip(
+            specs if by_keyword else signature(inner.forward).parameters,
+            specs.values(),
+            strict=False,
+        )
+        inputs = {name: random_input(name, spec, 2, {}) for name, spec in named}
+    if "pixel_values" in inputs and getattr(inner.config, "num_channels", None) == 3:
+        inputs["pixel_values"] = inputs["pixel_values"].expand(-1, 3, -1, -1)  # It may be grey.
+    return inputs, None
 
 
 def _fit_tokenizer(trained: Trained, folder: Path) -> dict[str, Tensor] | None:

@@ -136,3 +136,10 @@ def test_an_image_processor_prepares_as_the_run_does_or_is_left_out(project, tra
     )
     found = eval(how["open_with"])(**given).logits.softmax(1)[0, 0].item()
     assert found == pytest.approx(predict(file)[0]["probability_0"], abs=1e-3)
+
+
+def test_a_model_of_grey_arrays_is_checked_without_a_processor(project, train):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained("tiny")
+    train("model=hf", "model.name=tiny", "data=digits", "trainer.steps=1")
+    assert runner.export("run", "out", format="hf", quiet=True)["checked"]["transformers"] < 1e-5
