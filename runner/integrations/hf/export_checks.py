@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -17,6 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from runner.common.signatures import signature
 from runner.common.tensors import rng
 from runner.common.types import Batch
 from runner.errors import ConfigError, DataError, RunnerError, import_extra
