@@ -47,6 +47,7 @@ class _Merged(NamedTuple):
     refused: list[foreign.Problem]
     has_chosen_task: bool
     """False if the task is the default, or came with a built-in option."""
+    has_chosen_evaluators: bool
 
 
 def compose(
@@ -107,8 +108,8 @@ class Composer:
         choosing, setting = self._partition(overrides)
         if task := self._task_of_model(choosing, setting):
             choosing += parse_overrides([f"task={task}"])
-        elif task := self._task_of_subclass(choosing, setting):
-            choosing += parse_overrides([f"+task={task}"])  # The `+` keeps a file's `task` section.
+        else:
+            choosing = parse_overrides(self._inherited_choices(choosing, setting)) + choosing
         merged = self._from_files(choosing)
         try:
             if not merged.refused:
@@ -143,24 +144,21 @@ class Composer:
         choosers = cast(Iterator[TaskChooser], plugins.active("task_choosers"))
         return next(filter(None, (choose(model) for choose in choosers)), None)
 
-    def _task_of_subclass(self, choosing: list[Override], setting: list[Override]) -> str | None:
-        """The option of the plug-in's task that the user's extends, for its evaluators."""
+    def _inherited_choices(self, choosing: list[Override], setting: list[Override]) -> list[str]:
+        """For a subclass of a plug-in's task: that task's option, or at least its evaluators."""
         merged = self._from_files(choosing)
         typed = {override.key: override.value for override in setting}
-        is_own = "task._target_" in {*typed, *merged.config.origins}
-        if not (self._keeps_arguments and is_own) or merged.has_chosen_task:
-            return None
-        make_importable()
-        try:
-            target = typed.get("task._target_", lookup(merged.config.tree, "task._target_"))
-            bases = cast(type, locate(target, "task._target_")).__mro__
-        except Exception:  # Building the task reports the error.
-            return None
-        names = {each.target: name for name, each in plugins.extensions("tasks").items()}
-        files = (file for folder in plugins.conf_folders() for file in folder.glob("task/*.yaml"))
-        options = {read_yaml(file).get("_target_"): file.stem for file in files}
-        known = (names.get(f"{base.__module__}:{base.__name__}") for base in bases)
-        return next(filter(None, (options.get(f"runner.tasks.{name}") for name in known)), None)
+        if not self._keeps_arguments or "task._target_" not in {*typed, *merged.config.origins}:
+            return []
+        option = _nearest_option(
+            typed.get("task._target_", lookup(merged.config.tree, "task._target_"))
+        )
+        if option and not merged.has_chosen_task:
+            return [f"+task={option}"]  # The `+` keeps a file's own `task` section.
+        if not option or merged.has_chosen_evaluators:
+            return []
+        names = self._from_files(parse_overrides([f"task={option}"])).config.choices["evaluators"]
+        return [f"evaluators=[{','.join(names or ())}]"]
 
     def _all_problems(self, merged: _Merged, setting: list[Override]) -> ConfigError | None:
         """One error for all the problems of the user's files, or None if there is only one."""
@@ -306,6 +304,7 @@ class Composer:
         known = defaults.overrides.known_choices
         choices: dict[str, str | list[str] | None] = {g: known[g] for g in known if known[g]}
         has_task = any(override.key == "task" for override in choosing)
+        has_evaluators = any(o.key == "evaluators" and o.sign != "+" for o in choosing)
         repeats, merged = limits.Copies("Files that are included again"), set[str]()
         for entry in entries:
             file = self.sources.file(source := entry.config_path or "")
@@ -314,6 +313,8 @@ class Composer:
             refused += [foreign.Problem("hydra", text, file.shown) for text in file.refused]
             is_own = bool(file.entry or (file.path and not plugins.conf_folder_of(file.path)))
             has_task |= is_own and file.chooses("task")
+            if is_own or source.startswith("task/"):
+                has_evaluators |= file.chooses("evaluators") or "evaluators" in file.content
             # The built-in options named `none` are empty, and leave their section out.
             section = (entry.package or "").partition(".")[0]
             if not file.content and section in ("", *_ORDER, *schema.GROUPS):
@@ -340,7 +341,7 @@ class Composer:
         for group in _LISTS:
             choices[group] = list(subtree(tree, group))
         config = Config(tree, choices, [], origins, schemas=schemas)
-        return _Merged(config, known, refused, has_task)
+        return _Merged(config, known, refused, has_task, has_evaluators)
 
     def _defaults_list(self, choosing: list[Override]) -> DefaultsList:
         adding = [o for o in choosing if o.key in _LISTS and o.sign == "+"]
@@ -400,6 +401,20 @@ class Composer:
         elif "." in name and group in schema.OBJECTS:
             message += f"\nFor a class of your own, write: {group}._target_={name}"
         return ConfigError(message)
+
+
+def _nearest_option(target: object) -> str | None:
+    """The option of `task` for the nearest base class that a plug-in's `[tasks]` table has."""
+    make_importable()
+    try:
+        bases = cast(type, locate(target, "task._target_")).__mro__
+    except Exception:  # Building the task reports the error.
+        return None
+    names = {each.target: name for name, each in plugins.extensions("tasks").items()}
+    files = (file for folder in plugins.conf_folders() for file in folder.glob("task/*.yaml"))
+    options = {read_yaml(file).get("_target_"): file.stem for file in files}
+    known = (names.get(f"{base.__module__}:{base.__name__}") for base in bases)
+    return next(filter(None, (options.get(f"runner.tasks.{name}") for name in known)), None)
 
 
 def _drop_single_optimizer(tree: Tree, origins: dict[str, str], words: list[str]) -> None:

@@ -100,7 +100,9 @@ def _from_folder(folder: Path, arguments: Arguments) -> Arguments:
     if not (_needs_base(arguments) and (folder / BASE_FILE).exists()):
         return place | {"pretrained": False}
     kept, name = read_json(folder / BASE_FILE), str(arguments["name"])
+    # A folder may have moved with the run. An adapter's isn't the base.
     is_same = name == kept["name"] and not Path(name).is_dir()
+    is_same |= (folder / FIRST_ADAPTER).is_dir()
     return place | {"base": arguments.get("base") or (kept["base"] if is_same else name)}
 
 
@@ -251,7 +253,7 @@ def _set_head_aside(
     elif trained and f"{place}.weight" not in fresh:
         own = [each.detach().clone() for each in layer.parameters()]
         trained.read = lambda: own
-    return [*fresh, f"{place}.weight"] if trained else fresh
+    return sorted({*fresh, f"{place}.weight"}) if trained else fresh
 
 
 def _first_adapter(name: str, kept: str | None) -> Adapter | None:

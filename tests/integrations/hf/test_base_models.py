@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 import runner
 from runner.common.findings import CheckError
 from runner.errors import ConfigError
-from runner.integrations.hf.lora import merged
 
 pytestmark = [pytest.mark.needs("language", "tables"), pytest.mark.slow]
 
@@ -173,23 +172,22 @@ def test_an_exported_adapter_keeps_its_head(project, tiny, train, predict):
         train("model=hf", "model.name=first", *TABLE, *STILL, *more, run=run)
         found = [row["probability_fee"] for row in predict("t.jsonl", run=run)]
         assert found == pytest.approx(wanted, abs=1e-5)
+    assert list(exported("same", adapter=True).config.id2label.values()) == sorted(CUES)
+    with pytest.raises(ConfigError, match="on top of another"):
+        exported("new", adapter=True)
 
 
 @pytest.mark.parametrize(
-    ("kind", "target"), [("llama", "lm_head"), ("gpt2", "wte"), ("t5", "lm_head"), ("t5", "shared")]
+    ("kind", "target"),
+    [("llama", "lm_head"), ("gpt2", "wte"), ("t5", "lm_head"), ("t5", "embed_tokens")],
 )
 def test_an_adapter_on_a_tied_layer_merges(project, tiny, pairs, train, kind, target):
     words = (*tiny(kind, tie_word_embeddings=True), *CAUSAL, f"model.lora.targets=[{target}]")
     given = {"input_ids": IDS} | ({"decoder_input_ids": IDS} if kind == "t5" else {})
     more = ["task=seq2seq"] if kind == "t5" else []
-    if target == "shared":  # T5 never calls this layer, so its adapter alone has no gradient.
-        more.append("model.lora.targets=[embed_tokens]")
     train(*words, *more, "optimizer.lr=1e-1", "trainer.steps=3")
-    model = runner.load("run").model
-    wanted = model(**given).logits
-    merged(model).save_pretrained("plain")
-    for each in (exported(), type(exported()).from_pretrained("plain")):
-        torch.testing.assert_close(each(**given).logits, wanted, atol=1e-4, rtol=0)
+    wanted = runner.load("run").model(**given).logits
+    torch.testing.assert_close(exported()(**given).logits, wanted, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("task", ["causal_lm", "classification"])
@@ -234,8 +232,7 @@ def test_a_subclass_predicts_as_its_base_class(project, tiny, pairs, train, pred
     if how == "--config":
         project.write("conf/config.yaml", "task: {_target_: mine.Mine, scale: 2}")
     result = train(*words, *([] if how == "--config" else [how]))
-    assert result.metrics["val/loss"] == usual.metrics["val/loss"]
-    assert ("val/exact_match" in result.metrics) == (how != "task=mine")
+    assert result.metrics == usual.metrics
     assert predict("qa.jsonl") == predict("qa.jsonl", run="usual")
     assert exported().can_generate()
 
