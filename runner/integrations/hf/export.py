@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import gc
+import json
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -247,7 +248,8 @@ def _loading_code(
         )
         if _is_quantised_on_loading(model):
             own = model.config.quantization_config
-            more += f", quantization_config=transformers.{type(own).__name__}(**{own.to_dict()})"
+            plain = json.loads(own.to_json_string(use_diff=False))
+            more += f", quantization_config=transformers.{type(own).__name__}.from_dict({plain})"
         if model.can_generate():
             more += ", generation_config=transformers.GenerationConfig.from_pretrained(FOLDER)"
     call = f"{module}.{opener}.from_pretrained(FOLDER{more})"

@@ -214,6 +214,25 @@ def test_an_adapter_trains_on_a_4_bit_base(project, tiny, pairs, train, task):
     torch.testing.assert_close(exported(adapter=True).train()(IDS).logits, wanted)
 
 
+QUANTISED = """
+import peft, torch, transformers
+
+def build():
+    four = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained("llama", quantization_config=four)
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+"""
+
+
+def test_an_adapter_opens_on_a_base_that_own_code_quantises(project, tiny, pairs, train):
+    pytest.importorskip("bitsandbytes")
+    tiny("llama", hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    project.write("own.py", QUANTISED)
+    train("model._target_=own.build", *CAUSAL, "data.pretrained=llama", "trainer.steps=2")
+    wanted = runner.load("run").model(input_ids=IDS).logits
+    torch.testing.assert_close(exported(adapter=True).train()(IDS).logits, wanted)
+
+
 SUBCLASS = """
 import runner.tasks
 
