@@ -4,7 +4,7 @@ preprocessing.json says what the model takes and what its outputs stand for. `pr
 files that the model and the data would otherwise download again.
 """
 
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
@@ -87,7 +87,7 @@ def trained_labels(config: Config) -> list[str]:
     if not (kept and kept.labels):
         return []
     if config.folder and (file := RunFolder(config.folder).preprocessing).exists():
-        return read_json(file).get("classes") or []
+        return cast("list[str]", read_json(file).get("classes") or [])
     return kept.labels(config.settings.model)
 
 

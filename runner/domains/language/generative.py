@@ -107,7 +107,8 @@ class Generative(Task, SplitEvents, ABC):
         self._samples: list[list[Cell]] = []
 
     def fill_defaults(self, config: Config) -> None:
-        self.generator.source = self.generator.source or config.settings.model.get("hf_processor")
+        if isinstance(source := config.settings.model.get("hf_processor"), str):
+            self.generator.source = self.generator.source or source
         if self.longest_answer is None and "longest_answer" not in config.settings.task:
             self.longest_answer = cast("int | None", config.facts.get("longest_answer"))
             if not self._has_own_limit:

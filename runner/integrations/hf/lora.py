@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeGuard, cast
 
@@ -71,14 +72,22 @@ class Adapter:
             settings = peft.PeftConfig.from_pretrained(name, **pin)
             return cls(source, settings, peft.load_peft_weights(name, "cpu", **pin))
 
-    def suits(self, lora: Lora, head: str) -> bool:
+    def suits(self, model: PreTrainedModel, lora: Lora, head: str) -> bool:
         """Whether training it further gives what `model.lora` asks for."""
-        own, asked = self.settings, lora.targets
+        own, asked = (
+            self.settings,
+            [lora.targets] if isinstance(lora.targets, str) else lora.targets,
+        )
+        if asked == [_ALL]:  # peft has saved the layers' names in its place.
+            layers = model.base_model.named_modules()
+            asked = [
+                name for name, layer in layers if re.match("Linear|Conv1D", type(layer).__name__)
+            ]
         return (
             own.peft_type == "LORA"
             and (own.task_type in (None, _TASK_TYPES.get(head)) and own.r == lora.r)
             and lora.alpha in (None, own.lora_alpha)
-            and (asked is None or set(asked) == own.target_modules)
+            and (asked is None or _last_parts(asked) == _last_parts(own.target_modules))
         )
 
     def merged_into(self, model: PreTrainedModel) -> PreTrainedModel:
@@ -118,7 +127,7 @@ def add_adapter(
     whole = {name.rpartition(".")[0] for name in fresh}
     if head == "ImageClassification":
         whole.add("classifier")
-    if start and start.suits(lora, head):
+    if start and start.suits(model, lora, head):
         whole.update(start.settings.modules_to_save or ())
         settings = replace(start.settings, inference_mode=False)
     else:
@@ -162,7 +171,9 @@ def merged(model: nn.Module) -> PreTrainedModel:
         settings = model.active_peft_config
         state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         with quietly():
-            model = _wrapped(inner := model.unload().dequantize(), settings)
+            inner = cast("PreTrainedModel", model.unload())
+            inner.dequantize()
+            model = _wrapped(inner, settings)
         peft.set_peft_model_state_dict(model, state)
     weights = dict(model.named_parameters(remove_duplicate=False))
     uses = Counter(weights.values())
@@ -172,7 +183,7 @@ def merged(model: nn.Module) -> PreTrainedModel:
             model.get_submodule(name.rpartition(".")[0]).weight = nn.Parameter(weight.data.clone())
             for config in (inner.config, inner.config.get_text_config()):
                 config.tie_word_embeddings = False
-    return cast("PreTrainedModel", model.merge_and_unload())
+    return cast("PreTrainedModel", model.merge_and_unload())  # type: ignore[operator]
 
 
 def has_adapter(model: nn.Module) -> TypeGuard[PeftModel]:
@@ -240,6 +251,10 @@ class FrozenBase:
             # The sum of a shard says nothing of the whole.
             if hasattr(weight, "to_local") or _bit_sum(weight) == self._sums[name]
         }
+
+
+def _last_parts(names: Iterable[str]) -> set[str]:
+    return {name.rpartition(".")[2] for name in names}
 
 
 def _outermost(names: set[str]) -> list[str]:

@@ -128,7 +128,7 @@ def pad_id_of(splits: Splits, config: Config) -> object:
         return splits.preprocessing.describe().get("pad_id")
     with suppress(ConfigError):
         source = config.settings.model.get("hf_processor")
-        return source and processors.load_tokenizer(source).pad_token_id
+        return source and processors.load_tokenizer(str(source)).pad_token_id
     return None
 
 
@@ -191,7 +191,7 @@ def load_model(
 
     if lora is not None:
         if kept and Path(kept, BASE_FILE).exists():
-            fresh = read_json(Path(kept, BASE_FILE)).get("fresh", fresh)
+            fresh = cast("list[str]", read_json(Path(kept, BASE_FILE)).get("fresh", fresh))
         exact = pinned(source) if pretrained else None
         model = add_adapter(model, lora, kind, fresh, exact, adapter)
     elif adapter:

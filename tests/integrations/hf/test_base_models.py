@@ -165,10 +165,11 @@ def test_training_goes_on_from_an_adapter(project, tiny, pairs, train, more):
 
 def test_an_exported_adapter_keeps_its_head(project, tiny, train, predict):
     labelled(CUES)
-    train(*tiny("bert"), *TABLE, "model.lora.r=2", "optimizer.lr=1e-2", "trainer.steps=8")
+    lora = ["model.lora.r=2", "model.lora.targets=all-linear"]
+    train(*tiny("bert"), *TABLE, *lora, "optimizer.lr=1e-2", "trainer.steps=8")
     runner.export("run", "first", adapter=True, quiet=True)
     wanted = [row["probability_fee"] for row in predict("t.jsonl")]
-    for run, more in {"merged": [], "same": ["model.lora.r=2"], "new": ["model.lora.r=1"]}.items():
+    for run, more in {"merged": [], "same": lora, "new": ["model.lora.r=1"]}.items():
         train("model=hf", "model.name=first", *TABLE, *STILL, *more, run=run)
         found = [row["probability_fee"] for row in predict("t.jsonl", run=run)]
         assert found == pytest.approx(wanted, abs=1e-5)

@@ -313,4 +313,4 @@ def _in_order_of_pair(frame: Frame, kinds: Kinds, options: Options) -> Kinds:
                 "A model with one logit may score a query and a passage, in that order, and there "
                 f"are {show_all(words)}. List what it reads: {override('features', *words[:2])}.",
             )
-    return dict.fromkeys(first, "text") | {n: k for n, k in kinds.items() if n not in first}
+    return {name: "text" if name in first else kinds[name] for name in (*first, *kinds)}
