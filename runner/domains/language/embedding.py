@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -197,6 +199,10 @@ class EmbeddingDecoder(Decoder):
             )
         pooling.similarity = self.task.similarity or pooling.similarity
         pooling.save(folder, with_weights=True)
+        # The exporter has made the tokenizer cut on the right, but the run cut as the model's does.
+        kept = trained.run.folder.pretrained / "tokenizer_config.json"
+        if json.loads(kept.read_bytes()).get("truncation_side") == "left":
+            shutil.copy(kept, folder)
         roles, wanted = ("query", "document"), []
         for role in roles:
             for batch in reader.with_options(embed=role).inputs_from_rows(TEXTS, len(TEXTS)):

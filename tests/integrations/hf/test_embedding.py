@@ -230,6 +230,9 @@ def test_vectors_are_the_librarys_at_the_start_and_in_the_export(tiny, train, na
         model = save_stack("bert", **STACKS[name])
     else:
         model = tiny("llama", chat=True) if name == "chat" else tiny(name)
+    if name == "bert":
+        file = Path("bert/tokenizer_config.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"truncation_side": "left"}))
     write(make_rows(10))
     train(*model, *DATA, *UNTRAINED)
     train(*model, *DATA, "optimizer.lr=0.01", "trainer.steps=2", run="trained")

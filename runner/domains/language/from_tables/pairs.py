@@ -158,7 +158,7 @@ class PairPreprocessing(Tokenising):
         """The rows with a query and a document. Others are refused, or dropped if the user says."""
         columns = (frame.strings(name) for name in self.columns[:2])
         blanks = np.stack([each.mapped(_without_empty_list).blank() for each in columns])
-        if not (blank := blanks.any(0)).any():
+        if not (blank := blanks[0] | blanks[1]).any():
             return frame
         if blank.all() or self.missing_target == "error":
             row = int(blank.argmax())
@@ -282,9 +282,9 @@ def read_pairs(
     options, named = table.options, (as_name("query", query), as_name("document", document))
     if None in named:
         raise ConfigError("task=embedding needs data.query=COLUMN and data.document=COLUMN.")
-    for key in ("target", "features", "weight", "positive"):
-        if getattr(options, key):
-            raise ConfigError(f"data.{key} has no effect with task=embedding. Leave it out.")
+    for name in ("target", "features", "weight", "positive"):
+        if getattr(options, name):
+            raise ConfigError(f"data.{name} has no effect with task=embedding. Leave it out.")
     if not pretrained:
         raise ConfigError(
             "task=embedding needs a tokenizer. Use model=hf with model.name, or for a model of "
