@@ -7,7 +7,7 @@ import re
 import shlex
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum
@@ -34,6 +34,8 @@ _REFERENCE = re.compile(
     r"\$\{\s*(?:oc\.(?:select|dict\.keys|dict\.values):\s*)?(\.*)([\w.\[\]-]+)\s*(?=[,}]|\$\{)"
 )
 _ONLY_A_REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")
+_ONLY_A_SELECTION = re.compile(r"\$\{oc\.select:(\w[\w.]*)\.(\w+),null\}")
+_ONLY_A_VARIABLE = re.compile(r"[^$]*\$\{oc\.env:[^${}]*\}[^$]*")
 _UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type ([\w.-]+)")
 _ENVIRONMENT = re.compile(r"oc\.env:\s*(\w+)")
 _DEFAULT = re.compile(r"oc\.env:\s*\w+\s*,\s*['\"]?([^{}'\"]+)")
@@ -284,11 +286,19 @@ class Config:
 
     def _resolve(self, path: KeyPath) -> object:
         # OmegaConf takes 20 ms to start on a config, which a sweep would pay for every trial.
-        if plain := _ONLY_A_REFERENCE.fullmatch(self.expressions[path]):
+        text, value = self.expressions[path], ABSENT
+        if plain := _ONLY_A_REFERENCE.fullmatch(text):
             value = lookup(self.tree, plain[1])
-            if value is not ABSENT and "${" not in str(value):
-                self._interpolator.lookups.add(value, dotted(path))
-                return copy.deepcopy(value)
+        elif plain := _ONLY_A_SELECTION.fullmatch(text):
+            section = lookup(self.tree, plain[1])
+            value = section.get(plain[2]) if isinstance(section, dict) else ABSENT
+            value = ABSENT if value == "???" else value
+        elif _ONLY_A_VARIABLE.fullmatch(text):
+            with suppress(OmegaConfBaseException):
+                value = resolvers.Interpolator({"alone": text}).resolve(("alone",))
+        if value is not ABSENT and "${" not in str(value):
+            self._interpolator.lookups.add(value, dotted(path))
+            return copy.deepcopy(value)
         try:
             return self._evaluate(path)
         except (OmegaConfBaseException, RecursionError) as error:

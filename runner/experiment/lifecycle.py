@@ -108,7 +108,7 @@ def dry_run(config: Config, output: Output) -> Result:
 
 
 def resume(
-    name: str | Path,
+    name: str | Path | RunFolder,
     overrides: Sequence[str],
     output: Output,
     composer: Composer | None = None,
@@ -121,7 +121,8 @@ def resume(
     refuse_both_codes(stored_code, new_code)
 
     def plan(held: ExitStack) -> Job | Result:
-        run = SavedRun.open(held.enter_context(SavedRun.read(name).folder))
+        folder = name if isinstance(name, RunFolder) else SavedRun.read(name).folder
+        run = SavedRun.open(held.enter_context(folder))
         held.enter_context(names_as_in(run.config.edition))
         run.check_config()
         stored = run.config
@@ -134,7 +135,8 @@ def resume(
     with ExitStack() as stack:
         if stored_code or (is_requeued() and not new_code and not _has_failed(SavedRun.open(name))):
             stack.enter_context(_using_own_code(SavedRun.open(name), output))
-        return _run(plan, [str(name), *overrides], output, hooks, data, sharing)
+        shown = name.shown if isinstance(name, RunFolder) else str(name)
+        return _run(plan, [shown, *overrides], output, hooks, data, sharing)
 
 
 def is_requeued() -> bool:

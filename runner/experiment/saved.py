@@ -129,9 +129,15 @@ class SavedRun:
         self.remember()
         # A kill between these two writes would pair new values with old expressions. So `read`
         # restores an expression only where its recorded value is still the one in config.yaml.
-        write_text(self.folder.config, to_yaml(shown))
+        if not self._has_on_disk(shown):
+            write_text(self.folder.config, to_yaml(shown))
         self.record["config"] = damage.as_json(read_yaml(self.folder.config))
         write_json(self.folder.record, self.record)
+
+    def _has_on_disk(self, config: Tree) -> bool:
+        with suppress(ConfigError):
+            return "config" in self.record and repr(read_yaml(self.folder.config)) == repr(config)
+        return False
 
     @property
     def workdirs(self) -> list[Path]:

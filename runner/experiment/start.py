@@ -84,7 +84,7 @@ def _record_resume(job: Job, state: TrainerState | None, runtime: Runtime) -> No
     if state is not None:
         so_far.steps, so_far.epochs = state["counter"]["step"], state["counter"]["epoch"]
     # Written before the config, so that a run with a longer budget never reads as finished.
-    write_json(folder.result, so_far)
+    write_json(folder.result, so_far, durable=job.was_done)
     resume: Resume = {
         "time": record.now(),
         "command": record.command_line(),

@@ -92,12 +92,14 @@ def write_shards(folder: Path, step: int, snapshot: Snapshot, rank: int, gather:
     snapshot.tensors = {name: t for name, t in snapshot.tensors.items() if name not in cut}
 
 
-def write(folder: Path, step: int, snapshot: Snapshot, keep: int | None = None) -> None:
+def write(
+    folder: Path, step: int, snapshot: Snapshot, keep: int | None = None, durable: bool = True
+) -> None:
     tree = json.dumps(snapshot.tree, separators=(",", ":"))
     index = snapshot.shard_index
     header = {"format": str(FORMAT), "state": tree} | ({"shards": index} if index else {})
     header["sha256"] = checksum(tree + index, snapshot.tensors)
-    write_tensors(path_for(folder, step), snapshot.tensors, header)
+    write_tensors(path_for(folder, step), snapshot.tensors, header, durable)
     # Prune only now that the new checkpoint is safe. Those of later steps are damaged: skip them.
     older = [saved for saved in saved_steps(folder) if saved <= step]
     for old in older[:-keep] if keep else ():

@@ -4,13 +4,14 @@ import io
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import cast
 
 import yaml
 
 from runner.common.files.encodings import detect_encoding
-from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, Tree, leaves
+from runner.common.trees import MOST_CHARACTERS, MOST_LEVELS, MOST_VALUES, Tree, copy_tree, leaves
 from runner.errors import ConfigError
 
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
@@ -165,14 +166,18 @@ def _events(text: str | bytes) -> Iterator[yaml.Event]:
 def read_yaml(path: Path) -> Tree:
     text = read_text(path)
     try:
-        content = parse_yaml(text)
+        content = _parsed_once(text)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_explain(error, text, path)) from None
     except (yaml.YAMLError, ValueError, KeyError) as error:  # As for `!!int x` or `!!bool x`.
         raise ConfigError(f"{path} is not YAML text: {str(error).splitlines()[0]}") from None
     if content is not None and not isinstance(content, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon.")
-    return content or {}
+    return copy_tree(content or {})
+
+
+_parsed_once = lru_cache(maxsize=4)(parse_yaml)
+"""A resume reads its config several times, and a forked trial has the sweep's reading of it."""
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:

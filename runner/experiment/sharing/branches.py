@@ -10,17 +10,15 @@ takes one only if it finds that it would have come to the same state by itself:
 A trial leaves none once its code has read the budget, or changed what no checkpoint holds.
 """
 
-import copy
 import hashlib
 import os
 import shutil
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import TypedDict, cast
 
+from runner.common.counter import Counter
 from runner.common.files.json_files import read_json, write_json
 from runner.common.status import Status
 from runner.common.trees import dotted, flatten, is_within, leaves
@@ -32,13 +30,14 @@ from runner.engine.state import ReadOnce, TrainerState
 from runner.engine.trainer import Trainer
 from runner.errors import RunnerError, StoreError
 from runner.experiment.assembly.training import Training
-from runner.experiment.provenance import code, record
+from runner.experiment.provenance import record
 from runner.experiment.provenance.changes import NO_WORK, REPORTING_KEYS
 from runner.experiment.saved import SavedRun
 from runner.experiment.sharing.course import Course, adopt, rates_of
 from runner.experiment.sharing.held import changed_holder, held_state, is_built_in
 from runner.experiment.sharing.request import KEPT, Releases, Sharing, may_differ
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
+from runner.loading.indexed import IndexedLoader
 from runner.store import checkpoints
 from runner.store.run_folder import RunFolder, remove
 from runner.store.snapshot import Snapshot
@@ -98,10 +97,9 @@ class Brancher(Hook):
         elif obstacle := self._agreed(_obstacle(self.training, trainer)):
             self._release_all(obstacle)
         else:
-            self._is_on, modules = True, self._own_modules()
-            self._unsaved = held_state(trainer, self.training, modules, unsaved=True)
+            self._is_on, self._unsaved = True, held_state(trainer, self.training, unsaved=True)
             if not is_resumed:
-                self._held = held_state(trainer, self.training, modules, unsaved=False)
+                self._held = held_state(trainer, self.training, unsaved=False)
 
     def start(
         self, trainer: Trainer, state: TrainerState | None, output: Output
@@ -162,6 +160,8 @@ class Brancher(Hook):
                 branch = read_json(file, Branch)
                 if branch["origin"] == self._origin and branch["step"] < end:
                     found[file.parent] = branch
+        if found and self._changed_holder(trainer):  # The checks before training have changed it.
+            return None
         for path, branch in sorted(found.items(), key=lambda item: -item[1]["step"]):
             try:
                 if not self._copy_if_on_course(path, branch, trainer):
@@ -260,7 +260,8 @@ class Brancher(Hook):
     def _wants_branch(self, trainer: Trainer, parting: Iterable[int]) -> bool:
         """Whether a relative parts here, or may: after an early stop, it would be too late."""
         courses = (self._own, *self._relatives.values())
-        if any(each.may_stop for each in courses) and _evaluates_next(trainer):
+        counter, evaluate = trainer.counter, trainer.hooks.get("evaluate")
+        if any(each.may_stop for each in courses) and _is_due(evaluate, counter, counter.next_step):
             return True
         going_on = (n for n in parting if not self._relatives[n].has_stopped)
         shares = (_LEAST_SHARE_TO_KEEP if n == _LONGER else _LEAST_SHARE for n in going_on)
@@ -291,25 +292,15 @@ class Brancher(Hook):
             return "the task reads the budget from its counter"
         if self._strays or not self._own.has_settings_of(trainer.step.optimizers):
             return "the optimizer's settings, or the length of an epoch, change in training"
-        now = held_state(trainer, self.training, self._own_modules(), unsaved=True)
-        holder = changed_holder(trainer, self._unsaved, now)
+        holder = self._changed_holder(trainer)
         return holder and f"{holder} has state that changes, and that no checkpoint holds"
+
+    def _changed_holder(self, trainer: Trainer) -> str | None:
+        now = held_state(trainer, self.training, unsaved=True)
+        return changed_holder(trainer, self._unsaved, now)
 
     def _agreed(self, obstacle: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(obstacle)), None)
-
-    def _own_modules(self) -> list[ModuleType]:
-        """The user's modules, and the installed ones that the config's own classes are from."""
-        config = self.training.config
-        files = code.imported([Path.cwd()], record.packages_in(config))
-        names = {
-            file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files
-        }
-        targets = (str(value) for key, value in leaves(config.tree) if key[-1] == "_target_")
-        names |= {
-            each.rpartition(".")[0] for each in targets if not is_within(each, "runner", "torch")
-        }
-        return [sys.modules[name] for name in sorted(names) if name in sys.modules]
 
     def _branch(self, trainer: Trainer) -> Branch:
         return Branch(
@@ -330,7 +321,8 @@ class Brancher(Hook):
             return
         remove(path)
         # A relative ends with as many checkpoints as it would alone, and writes the last itself.
-        steps, keep = checkpoints.saved_steps(folder.checkpoints), self.saver.keep
+        keep, saved = self.saver.keep, checkpoints.saved_steps(folder.checkpoints)
+        steps = [each for each in saved if _is_due(self.saver, trainer.counter, each)]
         steps = steps[max(0, len(steps) + 1 - keep) :] if keep else steps
         files = [checkpoints.path_for(folder.checkpoints, each) for each in steps]
         rewritten = (folder.weights("best"), folder.weights("last"))
@@ -340,7 +332,7 @@ class Brancher(Hook):
             _link(filter(Path.is_file, [*files, *folder.artefacts.rglob("*")]), folder.path, path)
             if step not in steps:
                 RunFolder(path).checkpoints.mkdir(parents=True, exist_ok=True)
-                checkpoints.write(RunFolder(path).checkpoints, step, snapshot)
+                checkpoints.write(RunFolder(path).checkpoints, step, snapshot, durable=False)
             branch = self._branch(trainer) | {"files": _sizes(path), "saved": step in steps}
             write_json(path / "branch.json", branch, durable=False)
         except (OSError, StoreError):
@@ -385,6 +377,9 @@ def _obstacle(training: Training, trainer: Trainer) -> str | None:
         return "the run is compiled, profiled or sharded"
     if loader.steps_per_epoch(settings.accumulate) is None and not loader.is_blank:
         return "the length of an epoch is unknown"
+    workers = getattr(getattr(loader, "source", None), "num_workers", loader.options.workers)
+    if workers and not isinstance(loader, IndexedLoader):
+        return "the data's own iterators run in workers, whose state can't be seen"
     free = [key for key in shown if may_differ(key)]
     for key in map(dotted, config.expressions):
         is_unresolved = "${" in str(shown.get(key, "${")) and not _is_outside_setup(key)
@@ -416,10 +411,13 @@ def _setup_of(config: Config) -> str:
     )
 
 
-def _evaluates_next(trainer: Trainer) -> bool:
-    counter, hook = copy.copy(trainer.counter), trainer.hooks.get("evaluate")
-    counter.advance()
-    return bool(hook and hook.schedule and hook.schedule.is_due(counter))
+def _is_due(hook: Hook | None, counter: Counter, step: int) -> bool:
+    """Whether the hook's schedule has it run after that step. One by the clock can't be told."""
+    if hook is None or (schedule := hook.schedule) is None:
+        return False
+    then = Counter(counter.steps_per_epoch or step + 1, steps=step)
+    then.start_at(step=step)
+    return schedule.is_due(then)
 
 
 def _values_in(branch: Branch) -> dict[int, float]:

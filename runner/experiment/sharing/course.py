@@ -10,7 +10,7 @@ from runner.common.types import StateDict
 from runner.config import Config
 from runner.engine.checks import epochs_in
 from runner.engine.monitor import Monitor
-from runner.experiment.assembly.optimizers import build_optimizers
+from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
 from runner.experiment.assembly.training import Training
 from runner.hooks import EarlyStop
 from runner.optim.scheduled import ScheduledOptimizer
@@ -35,7 +35,8 @@ class Course:
         self.counter = Counter(
             loader.steps_per_epoch(budget.accumulate), epochs=epochs, steps=steps
         )
-        if config.settings.facts.total_steps != self.counter.total_steps:
+        is_scheduled = any(each.scheduler for each in optimizer_sections(config).values())
+        if is_scheduled and config.settings.facts.total_steps != self.counter.total_steps:
             config = config.with_facts(total_steps=self.counter.total_steps)
         model, task = training.components.model, training.components.task
         with findings.recording():  # The trial that has this config reports them.

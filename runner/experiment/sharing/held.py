@@ -3,12 +3,13 @@
 import hashlib
 import logging
 import os
+import sys
 import warnings
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import FunctionType, GeneratorType, MethodType, ModuleType
 
 import numpy as np
@@ -19,8 +20,12 @@ from runner.common.counter import Counter
 from runner.common.tensors.attributes import has_state_dict
 from runner.common.tensors.digests import add_to
 from runner.common.tensors.rng import generator_state
+from runner.common.trees import is_within, leaves
+from runner.config import Config
 from runner.engine.trainer import Trainer
 from runner.experiment.assembly.training import Training
+from runner.experiment.provenance import code
+from runner.experiment.provenance.record import packages_in
 from runner.loading.dataset_state import held_generators, unwrapped
 from runner.tasks.base import stateful_parts
 from runner.tasks.inspection import validation_model
@@ -31,13 +36,15 @@ _REDUCIBLE = ("builtins", "itertools", "functools")
 """These modules' iterators and partial functions show their state only to pickle."""
 
 
-def held_state(
-    trainer: Trainer, training: Training, modules: Collection[ModuleType], unsaved: bool
-) -> dict[str, str]:
-    """A digest of each holder that has any state. `modules` are the user's own.
+def held_state(trainer: Trainer, training: Training, unsaved: bool) -> dict[str, str]:
+    """A digest of each holder that has any state.
 
     With `unsaved`, it leaves out what a checkpoint holds or a resume sets by itself.
     """
+    modules = _own_modules(training.config)
+    layers = {type(layer).__module__ for layer in trainer.model.modules()}
+    if not modules and all(is_within(name, "runner", "torch.nn") for name in layers):
+        return {}
     task, sets = trainer.task, list(training.data.splits.sets().values())
     trainer.scores.reset()  # As each evaluation does first.
     holders: dict[str, object] = {
@@ -64,6 +71,17 @@ def held_state(
     walk = _Walk({each.__name__ for each in modules}, skipped)
     digests = {name: walk.digest(holder) for name, holder in holders.items()}
     return {name: digest for name, digest in digests.items() if digest != walk.digest(None)}
+
+
+def _own_modules(config: Config) -> list[ModuleType]:
+    """The user's modules, and the installed ones that the config names parts of."""
+    files = code.imported([Path.cwd()], packages_in(config))
+    names = {file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files}
+    for key, value in leaves(config.tree, in_lists=True):
+        is_part = key[-1] in ("_target_", "collate") and key[0] not in ("launcher", "loggers")
+        if is_part and not is_within(str(value), "runner", "torch.nn", "torch.optim"):
+            names.add(str(value).replace(":", ".").rpartition(".")[0])
+    return [sys.modules[name] for name in sorted(names) if name in sys.modules]
 
 
 def changed_holder(trainer: Trainer, before: dict[str, str], now: dict[str, str]) -> str | None:
