@@ -61,6 +61,8 @@ class Output:
         quiet: Write only the log.
     """
 
+    shows_graph = True
+
     def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
         self.console = _console(io.StringIO() if quiet else stream or sys.stdout)
         self._errors = self.console if quiet else _console(sys.stderr)

@@ -69,7 +69,8 @@ class TrainingDisplay(Hook):
 
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         if artefact.get("kind") == "graph":
-            self.output.show(render_graph(artefact["graph"], artefact["depth"]))
+            if self.output.shows_graph:
+                self.output.show(render_graph(artefact["graph"], artefact["depth"]))
         elif not artefact.get("quiet"):
             # Keep the last artefact of each name, to show at the end.
             self._artefacts[name] = {**artefact, "step": trainer.counter.step}

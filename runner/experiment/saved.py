@@ -136,7 +136,8 @@ class SavedRun:
 
     def _has_on_disk(self, config: Tree) -> bool:
         with suppress(ConfigError):
-            return "config" in self.record and repr(read_yaml(self.folder.config)) == repr(config)
+            stored = read_yaml(self.folder.config) if "config" in self.record else {}
+            return sorted(map(repr, stored.items())) == sorted(map(repr, config.items()))
         return False
 
     @property

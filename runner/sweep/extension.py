@@ -7,7 +7,7 @@ from runner.common.status import Status
 from runner.common.trees import ABSENT, lookup, subtree
 from runner.config import Config
 from runner.config.arguments import parameters_of
-from runner.config.imports import locate
+from runner.config.instantiate import Builder
 from runner.config.overrides import Override
 from runner.errors import ConfigError
 from runner.experiment.sharing.request import BUDGET_KEYS
@@ -54,7 +54,7 @@ def _value_or_default(config: Config, key: str) -> object:
         return value
     section, _, name = key.rpartition(".")
     with suppress(ConfigError, KeyError):
-        target = locate(subtree(config.values, section)["_target_"], section)
+        target = Builder(config).target(section, subtree(config.values, section))
         default = parameters_of(target)[0][name].default
         if isinstance(default, str | int | float | list | tuple | None):
             return list(default) if isinstance(default, tuple) else default

@@ -41,7 +41,7 @@ class Families:
         """Whether a running trial is still training steps that this one would repeat."""
         return any(trial["number"] in numbers for _, numbers in self._waiting.values())
 
-    def begin(self, trial: TrialRecord, before: int | None = None) -> Sharing:
+    def begin(self, trial: TrialRecord) -> Sharing:
         """What to tell a trial that starts now. Its relatives are held from here on."""
         for each in self.state.trials[self._listed :]:
             self._members[self._family(each)].append(each)
@@ -52,7 +52,7 @@ class Families:
             if each["status"] == Status.PENDING and self._labels.get(each["number"]) == label
             if each is not trial and not self.holds(each)
         )
-        sharing = Sharing(self._folder, trial["number"], before=before)
+        sharing = Sharing(self._folder, trial["number"])
         for each in islice(alike, _MOST_RELATIVES):
             with suppress(UserError):  # It fails when its turn comes.
                 config = self.state.plan.compose_trial(each["overrides"], each["dir"])

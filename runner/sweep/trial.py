@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -85,7 +85,9 @@ def spawn(spec: TrialSpec, environment: dict[str, str], workdir: Path, log: Path
 
 def fork(spec: TrialSpec, environment: dict[str, str], data: object, log: Path) -> Child:
     """Start the trial in a copy of this process, with its `data` if that is built already."""
-    return children.fork(partial(_main, spec, log, data=data), spec.reply, environment, log)
+    return children.fork(
+        partial(_main, spec, log, data=data, is_fork=True), spec.reply, environment, log
+    )
 
 
 def kill_descendants(pid: int) -> None:
@@ -103,6 +105,8 @@ def kill_descendants(pid: int) -> None:
 class _TrialOutput(Output):
     """Keeps warnings, for the sweep to show once for all its trials."""
 
+    shows_graph = False  # Laying it out takes a tenth of a short trial, and graph.json has it.
+
     def __init__(self, variables: set[str]) -> None:
         super().__init__(quiet=True)
         self.warnings: list[str] = []
@@ -113,7 +117,9 @@ class _TrialOutput(Output):
         self.warnings.append(self.hide(message))
 
 
-def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> TrialReport:
+def _main(
+    spec: TrialSpec, log: Path, signals: Signals, data: object = None, is_fork: bool = False
+) -> TrialReport:
     if log != spec.log:  # A log that still has secrets in it must not survive a kill.
         with suppress(OSError):
             log.unlink()
@@ -125,7 +131,8 @@ def _main(spec: TrialSpec, log: Path, signals: Signals, data: object = None) -> 
     loaded, output = set(sys.modules), _TrialOutput(spec.config.environment)
     try:
         release_signals()
-        with names_as_in(spec.config.edition), Snapshot(spec.code).in_use():
+        code = nullcontext() if is_fork else Snapshot(spec.code).in_use()  # A fork has it in use.
+        with names_as_in(spec.config.edition), code:
             result = _train(spec, output, data)
     except BaseException as raised:
         result = Result.empty(None, Status.FAILED).ended_by(raised)
@@ -151,6 +158,6 @@ def _train(spec: TrialSpec, output: Output, data: object) -> Result:
         # The sweep has checked the folder and chosen the code. This machine may have another cache.
         with trust.granted():
             return lifecycle.resume(
-                spec.folder, [], output, hooks=hooks, new_code=True, data=data, sharing=spec.sharing
+                folder, [], output, hooks=hooks, new_code=True, data=data, sharing=spec.sharing
             )
     return lifecycle.train(spec.config, output, hooks, data, sharing=spec.sharing)

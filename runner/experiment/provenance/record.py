@@ -29,6 +29,7 @@ _LIBRARIES = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core"}
 _PLACE = re.compile(r".*(path|root|dir|file|folder)s?")
 _MOST_LISTED = 200
 """Above this many source files, one digest covers all files with one suffix in one folder."""
+_kept_git: list[Git | None] = []
 
 
 class DataReading(NamedTuple):
@@ -68,7 +69,7 @@ def new_record(config: Config, identifier: str) -> RunRecord:
         "defaults": config.edition,
         "workdir": str(Path.cwd()),
         "local_paths": _local_paths(config),
-        "git": _git(),
+        "git": _kept_git[-1] if _kept_git else _git(),
         "resumes": [],
     }
 
@@ -84,6 +85,16 @@ def versions() -> dict[str, str]:
         if module in sys.modules:
             found[name] = str(sys.modules[module].__version__)
     return found
+
+
+@contextmanager
+def keeping_git() -> Iterator[None]:
+    """Inside, new runs record git's state as of now, as a sweep's trials run the code as of now."""
+    _kept_git.append(_git())
+    try:
+        yield
+    finally:
+        _kept_git.pop()
 
 
 def _git() -> Git | None:

@@ -132,7 +132,7 @@ class Brancher(Hook):
     def _describe_origin(self, trainer: Trainer) -> list[object]:
         stored = self.run.record
         weights = stored.get("initial_weights", {"digest": None})["digest"]
-        origin = [self._machine(), self._held, stored["data"], weights]
+        origin: list[object] = [self._machine(), self._held, stored["data"], weights]
         if has_fit_step(trainer.task) and not is_built_in(type(trainer.task)):
             origin.append(self.saver.extra["settings"])  # Its step can look into the schedulers.
         return origin
@@ -152,9 +152,7 @@ class Brancher(Hook):
     def _take(self, trainer: Trainer) -> Branch | None:
         """Copy the latest branch point that is on this trial's course into its folder."""
         found: dict[Path, Branch] = {}
-        end = min(
-            filter(None, (self.training.config.settings.facts.total_steps, self.sharing.before))
-        )
+        end = self.training.config.settings.facts.total_steps or 0
         for file in (self.sharing.folder / self._setup).glob("*/branch.json"):
             with suppress(StoreError, KeyError, TypeError):
                 branch = read_json(file, Branch)
@@ -405,7 +403,8 @@ def _is_outside_setup(key: str) -> bool:
 
 def _setup_of(config: Config) -> str:
     """A digest of the settings that must be the same for two trials to share any step."""
-    shown = flatten(config.shown, keep_empty=False).items()
+    sections = dict(sorted(config.shown.items(), key=str))  # A resume reorders them.
+    shown = flatten(sections, keep_empty=False).items()
     return _digest(
         [item for item in shown if item[1] is not None and not _is_outside_setup(item[0])]
     )

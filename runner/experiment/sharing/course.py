@@ -46,7 +46,7 @@ class Course:
         for schedule in self._schedules:
             schedule.follow_monitor(monitor.direction)
         section, self._monitor = config.settings.hooks.early_stop, monitor
-        self.early_stop = section and EarlyStop(**dict(section))
+        self.early_stop = EarlyStop(**dict(section)) if section else None
         self.has_stopped = False
         self.rates = rates_of(self.optimizers)
         """The rates of the next step."""

@@ -62,8 +62,10 @@ def held_state(trainer: Trainer, training: Training, unsaved: bool) -> dict[str,
             *stateful_parts(task).values(),
         ]
         for part in parts:
-            is_module = isinstance(part, nn.Module)
-            skipped += part.state_dict(keep_vars=True).values() if is_module else [part]
+            if isinstance(part, nn.Module):
+                skipped += part.state_dict(keep_vars=True).values()
+            else:
+                skipped.append(part)
         skipped += trainer.step.of_task.values()
         for data in (each.dataset if isinstance(each, DataLoader) else each for each in sets):
             skipped += [*held_generators(data), *filter(has_state_dict, [unwrapped(data)])]

@@ -34,8 +34,6 @@ class Sharing:
     number: int
     relatives: dict[int, Config] = field(default_factory=dict)
     """The trials that wait for this one, as they may begin with the same steps."""
-    before: int | None = None
-    """The trial must start before this step."""
 
     @property
     def releases(self) -> Path:

@@ -23,8 +23,10 @@ from runner.common.processes.settings import CORES_VARIABLE, usable_cores
 from runner.common.processes.signals import Signals, release_signals
 from runner.common.words import counted
 from runner.config import Config
-from runner.errors import ConfigError
-from runner.experiment.provenance.record import DataReading
+from runner.errors import ConfigError, StoreError, UserError
+from runner.experiment import damage
+from runner.experiment.provenance.record import DataReading, keeping_git
+from runner.store.run_folder import RunFolder
 from runner.sweep import trial
 from runner.sweep.checks import Example, only_user_errors
 from runner.sweep.folder import SweepFolder
@@ -69,6 +71,7 @@ class Local(Launcher):
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._cleanup.enter_context(threadpool_limits(threads, "blas"))
         torch.set_num_threads(min(threads, torch.get_num_threads()))
+        self._cleanup.enter_context(keeping_git())
         if self.share_data and self._builds_in_time(needs):
             self._shared = _build_shared(needs.examples)
         self.fork = ready_to_fork()
@@ -166,6 +169,9 @@ class Local(Launcher):
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
         environment = self._environments[slot]
         if self.fork and not has_other_threads():
+            if spec.folder.exists():  # Forks inherit the validator that this builds.
+                with suppress(UserError, StoreError):
+                    damage.read_result(RunFolder(spec.folder))
             start = partial(trial.fork, spec, environment, self._data_for(spec.config))
         else:
             start = partial(trial.spawn, spec, environment, Path.cwd())
