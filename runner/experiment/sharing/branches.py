@@ -151,6 +151,8 @@ class Brancher(Hook):
 
     def _take(self, trainer: Trainer) -> Branch | None:
         """Copy the latest branch point that is on this trial's course into its folder."""
+        if self.run.record.pop("shared", None):  # The trial starts over.
+            write_json(self.run.folder.record, self.run.record)
         found: dict[Path, Branch] = {}
         end = self.training.config.settings.facts.total_steps or 0
         for file in (self.sharing.folder / self._setup).glob("*/branch.json"):
