@@ -104,6 +104,7 @@ def test_folds_are_averaged_and_a_threshold_is_of_the_positive_class(project, mo
     wanted = np.where(found["probabilities"][:, 1] >= 0.3, -1, 1).tolist()
     assert found["prediction"].tolist() == [row["prediction"] for row in rows] == wanted
     assert wanted != np.where(found["probabilities"][:, 1] >= 0.5, -1, 1).tolist()
+    monkeypatch.setattr("runner.inference.reopen.find_folds", lambda _: [])
     assert runner.explain("a", repeats=1, quiet=True)["label"] == "-1"
 
 
