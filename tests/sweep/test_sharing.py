@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from pprint import pformat
 
 import pytest
 
@@ -119,9 +120,8 @@ def content(run):
             snapshot = checkpoints.read(file)
             state = snapshot.state()
             del state["counter"]["minutes"], state["config"]["run"], state["config"]["sweep"]
-            state["hooks"] = dict(sorted(state["hooks"].items()))
             tensors = {key: each.numpy().tobytes() for key, each in snapshot.tensors.items()}
-            found[name] = repr(state), tensors
+            found[name] = pformat(state), tensors  # With the keys sorted.
         elif name.startswith("weights/"):
             found[name] = {
                 k: v.numpy().tobytes() for k, v in checkpoints.read_tensors(file)[0].items()
