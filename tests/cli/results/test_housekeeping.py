@@ -123,8 +123,10 @@ def test_rm_can_take_only_checkpoints(project, runs):
     folders = (runs["fast"], runs["grid"] / "000")
     files = ("checkpoints/step-00000001.safetensors", "weights/last.safetensors")
     made = [project.write(folder / file, "x" * 1000) for file in files for folder in folders]
-    assert "Removed 2.0 kB" in run("rm", "fast", "grid", "slow", "--checkpoints", "--yes")
-    assert [path.exists() for path in made] == [False, False, True, True]
+    shutil.rmtree(runs["grid"] / ".shared", ignore_errors=True)
+    made.append(project.write(runs["grid"] / ".shared/0/a/0-1" / files[0], "x" * 1000))
+    assert "Removed 3.0 kB" in run("rm", "fast", "grid", "slow", "--checkpoints", "--yes")
+    assert [path.exists() for path in made] == [False, False, True, True, False]
 
 
 def test_a_run_that_changes_while_the_user_is_asked_stays(runs):
