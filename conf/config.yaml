@@ -77,7 +77,10 @@ sweep:
   seed: 0 # The sampler's.
   pruner: null # asha, median
   grace: 1 # Evaluations before a trial can be paused.
-  seeds: 1
+  seeds: 1 # auto repeats the settings until one leads, or they tie.
+  max_seeds: 10 # The most that auto gives a setting.
+  margin: 0 # For auto: settings that differ by less tie.
+  objectives: [] # Metrics, parameters, macs or seconds, to find the settings that nothing beats.
   folds: 1
   jobs: auto
   fail_fast: false

@@ -98,13 +98,29 @@ class SweepSettings(Section):
     seed: Whole0
     pruner: Annotated[Literal["asha", "median"], any_case()] | None
     grace: Whole1
-    seeds: Whole1
+    seeds: Whole1 | Auto
+    max_seeds: Whole1
+    margin: NonNegative
+    objectives: Texts
     folds: Whole1
     jobs: Whole1 | Auto
     fail_fast: Flag
     params: Annotated[dict[str, object], _MAPPING]
     paired: object
     exclude: object
+
+    @property
+    def is_plain_grid(self) -> bool:
+        return self.sampler == "grid" and not (self.pruner or self.budget)
+
+    @property
+    def first_seeds(self) -> int:
+        """The seeds that every setting gets."""
+        return 1 if self.seeds == "auto" else self.seeds
+
+    @property
+    def most_seeds(self) -> int:
+        return self.max_seeds if self.seeds == "auto" else self.seeds
 
 
 class Facts(Section):

@@ -7,6 +7,7 @@ from runner.common.words import argument, counted, first_few
 from runner.display.board import Board, Cell, Column, setting_cells
 from runner.display.text import number, setting_text
 from runner.results.groups import Group, repeat_of, varied_settings
+from runner.results.ranking import lag
 from runner.results.standings import Standing, Standings
 from runner.results.uncertainty import LEVEL, Difference, Estimate, Verdict
 
@@ -54,12 +55,17 @@ def p_cell(p: float | None) -> Cell:
 def conclusion(standings: Standings, standing: Standing) -> list[str]:
     """The leader against its closest rival, or each group against the baseline, in words."""
     rivals = {place: each for place, each in enumerate(standing.differences) if each}
-    if standing.leader is None or not rivals:
-        return []
     if standings.has_baseline:
         return [_against_leader(standings, standing, *rival) for rival in rivals.items()]
-    means = {place: each.mean for place, each in enumerate(standing.estimates) if each}
-    place = (min if standing.mode == "min" else max)(rivals, key=means.__getitem__)
+    entrants = [group.runs[0].entrant for group in standings.groups]
+    rivals = {
+        at: each for at, each in rivals.items() if not (e := entrants[at]) or e["role"] != "out"
+    }
+    if not rivals:
+        return []
+    sign = 1 if standing.mode == "min" else -1
+    losses = {place: sign * each.mean for place, each in enumerate(standing.estimates) if each}
+    place = min(rivals, key=lambda at: (lag(entrants[at]), losses[at]))
     found = rivals.pop(place)
     text = _against_leader(standings, standing, place, found)
     if unclear := sum(each.verdict is not Verdict.CLEAR for each in rivals.values()):
@@ -154,6 +160,8 @@ def caveats(standings: Standings, metrics: Sequence[str]) -> list[str]:
         runs = (run for group in standings.groups if group.sample(metric) for run in group.counted)
         if few := first_few(run.label for run in runs if run.counted_metrics.get(metric) is None):
             notes.append(f"Left out of {metric}, which is undefined or missing: {few}.")
+    if few := first_few(run.label for run in standings.runs if "selected" in (run.trial or ())):
+        notes.append(f"Left out, as the search picked their settings by them: {few}.")
     if not standings.sweep:
         notes += _grouping_caveats(standings)
     return notes

@@ -15,8 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.common.status import Status
-from runner.common.words import argument, counted
-from runner.display.board import STATUS_STYLES, Board, Cell, Column, status_cell
+from runner.common.words import argument, counted, first_few
+from runner.display.board import STATUS_STYLES, Board, Cell, Column, number_cell, status_cell
 from runner.display.output import Output
 from runner.display.standings import (
     INTERVAL,
@@ -27,8 +27,9 @@ from runner.display.standings import (
     verdict_text,
 )
 from runner.display.text import duration, literal, number, short_path
+from runner.results.entries import COMPLETE
 from runner.results.groups import REPEAT_KEYS, group_by
-from runner.results.ranking import has_rank, is_repeated, ranked, varied_keys
+from runner.results.ranking import has_rank, is_repeated, losses_of, ranked, varied_keys
 from runner.results.standings import Standings
 from runner.store.sweep_records import SettingRecord, SweepRecord, TrialRecord
 
@@ -202,6 +203,8 @@ def leaderboards(sweep: SweepRecord, top: int | None) -> list[Board]:
     """The ranking, the best settings' other metrics, and the importance of each key."""
     standings = Standings.of_sweep(sweep, top) if is_repeated(sweep) else None
     boards = [_ranking(sweep, top, standings)]
+    if "front" in sweep:
+        boards.append(front_board(sweep))
     if standings:
         standings.groups = standings.groups[:_DETAILED_SETTINGS]
         if others := list(map(standings.on, standings.headline_metrics())):
@@ -213,6 +216,42 @@ def leaderboards(sweep: SweepRecord, top: int | None) -> list[Board]:
     return boards
 
 
+def front_board(sweep: SweepRecord) -> Board:
+    """The settings that nothing beats on all of `sweep.objectives`, best in the first one first."""
+    front, modes = [sweep["settings"][n] for n in sweep["front"]], sweep["objectives"]
+    keys, rows = varied_keys(front), []
+    for setting in sorted(front, key=lambda each: losses_of(each, sweep) or []):
+        values = [number_cell(setting["objectives"][name]) for name in modes]
+        rows.append([Cell(_span(setting["trials"])), *_param_cells(setting, keys), *values])
+    scores = [Column(name, "right", overflow="widen", better=mode) for name, mode in modes.items()]
+    means = "Means over repeats. " if is_repeated(sweep) else ""
+    caption = f"{means}Metrics are those of the weights with the best {sweep['metric']}."
+    return Board(
+        ["trials" if means else "trial", *keys, *scores], rows, title="Front", caption=caption
+    )
+
+
+def verdict_lines(sweep: SweepRecord) -> list[str]:
+    """What `sweep.seeds=auto` has found, if the sweep has that."""
+    if not (verdict := sweep.get("verdict")):
+        return []
+    settings = [sweep["settings"][number] for number in verdict["settings"]]
+    names, seeds = first_few(map(params_text, settings), 5, "; "), counted(verdict["seeds"], "seed")
+    most = max((len(each["trials"]) for each in settings), default=0)
+    more = f"runner resume {argument(short_path(sweep['dir']))} sweep.max_seeds={2 * most}"
+    line = {
+        "open": "No verdict yet: seeds are still to be added.",
+        "unopposed": "No verdict: that takes two settings that finish.",
+        "leads": f"Verdict after {seeds}: {names} leads clearly.",
+        "tie": f"Verdict after {seeds}: a tie, within {verdict['margin']:g}, of {names}.",
+        "undecided": f"Undecided after {seeds}, between {names}. Say what difference doesn't "
+        f"matter with sweep.margin, or go on: {more}",
+    }[verdict["outcome"]]
+    out = [each for each in sweep["settings"] if "race" in each and each["race"]["role"] == "out"]
+    others = f"Not tested, having failed or trailed in the search: {counted(len(out), 'setting')}."
+    return [line, others] if out and settings[:1] else [line]
+
+
 def sweep_conclusions(sweep: SweepRecord) -> list[str]:
     """Sentences that say whether the best setting's lead is more than noise."""
     settings, metric = list(filter(has_rank, sweep["settings"])), sweep["metric"]
@@ -221,8 +260,8 @@ def sweep_conclusions(sweep: SweepRecord) -> list[str]:
     standings, folder = Standings.of_sweep(sweep), argument(short_path(sweep["dir"]))
     keys = [key for key in standings.keys if key not in REPEAT_KEYS]
     notes = caveats(standings, [metric])
-    if len(settings) == 1:
-        return notes
+    if len(settings) == 1 or sweep.get("verdict", {}).get("outcome") == "open":
+        return verdict_lines(sweep) + notes
     if not keys:
         return ["The settings differ only in their seed or fold, so the best is luck.", *notes]
     if keys != standings.keys:
@@ -233,7 +272,7 @@ def sweep_conclusions(sweep: SweepRecord) -> list[str]:
     if not is_repeated(sweep):
         advice = f"To add some: runner resume {folder} sweep.seeds=5"
         return [f"There are too few repeats to tell a lead from noise. {advice}", *notes]
-    lines = conclusion(standings, standings.on(metric))
+    lines = verdict_lines(sweep) + conclusion(standings, standings.on(metric))
     standings.groups = standings.groups[:_DETAILED_SETTINGS]
     if tested := [name for name in standings.headline_metrics() if name.startswith("test/")]:
         lines += conclusion(standings, standings.on(tested[0]))
@@ -292,7 +331,8 @@ def show_outcome(output: Output, sweep: SweepRecord, top: int | None) -> None:
             lines.append(Text.assemble(label, literal(f": {params}" if params else "")))
         lines.append("\n".join(f"  {line}" for line in reason.splitlines()))
     if best := sweep["best"]:
-        repeats = len(sweep["settings"][best["setting"]]["trials"])
+        own = (trials[n] for n in sweep["settings"][best["setting"]]["trials"])
+        repeats = sum(t["status"] in COMPLETE and "selected" not in t for t in own)
         value = f"{sweep['metric']} {number(best['value'])}"
         value += f", the mean of {repeats} repeats" if repeats > 1 else ""
         lines.append(Text.assemble(("Best: ", "bold green"), literal(value)))
@@ -323,7 +363,7 @@ def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -
         if standing and setting["spread"] is not None:
             value += f" ± {number(setting['spread'])}"
         status = sweep["trials"][numbers[0]]["status"] if len(numbers) == 1 else setting["status"]
-        last = [status_cell(status)]
+        last: list[Cell | Text] = [status_cell(status)]
         if status == Status.PAUSED:
             last = [Text(_status_text(sweep["trials"][numbers[0]]), STATUS_STYLES[status])]
         if standing and is_ranked:

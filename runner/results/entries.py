@@ -32,7 +32,7 @@ from runner.store.scores import SavedScores, read_scores, weights_id
 
 if TYPE_CHECKING:
     from runner.common.artefacts import Artefact, Frame, Graph
-    from runner.store.sweep_records import SweepRecord, TrialRecord
+    from runner.store.sweep_records import Entrant, SweepRecord, TrialRecord
 
 Kind = Literal["run", "sweep"]
 SHORT_DIGEST = 8
@@ -190,6 +190,8 @@ class RunEntry(Entry):
         self.left_out = "" if self.status in COMPLETE else str(self.status)
         """Why the numbers in the run's folder don't count in a mean, if they don't."""
         self.trial: TrialRecord | None = None
+        self.entrant: Entrant | None = None
+        """How the trial's setting stands, if its sweep has `sweep.seeds=auto`."""
         self.trained_further = False
         """Whether the run is a trial that has been trained beyond what its sweep planned."""
         self.recorded: Metrics = {}
@@ -235,13 +237,15 @@ class RunEntry(Entry):
         plan = sorted(item for item in self.settings.items() if item[0].startswith("split."))
         return repr([split, data.get("fingerprint"), self._record.get("split_digest"), rows, plan])
 
-    def as_trial(self, trial: TrialRecord | None, metric: str | None) -> RunEntry:
+    def as_trial(self, trial: TrialRecord | None, sweep: SweepRecord) -> RunEntry:
         """A copy that knows what its sweep recorded, if anything. Use it inside `noting_damage`."""
         if trial is None:
             return self
         settings = self.group_settings | ({} if self.settings else trial["params"])
         run, status = copy.copy(self), trial["status"]
-        run.trial, run.group_settings = trial, settings
+        run.trial, run.group_settings, metric = trial, settings, sweep["metric"]
+        if "verdict" in sweep:
+            run.entrant = sweep["settings"][trial["setting"]].get("race")
         if source := trial.get("init_from"):  # Repeats start from different trials of one sweep.
             run.group_settings["init_from"] = source
         if status in (*COMPLETE, Status.PRUNED) and self.status is not Status.DAMAGED:

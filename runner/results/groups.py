@@ -18,7 +18,7 @@ from runner.results.ranking import is_repeated
 from runner.results.settings import Settings, SettingsReader
 from runner.results.uncertainty import Repeat, Sample, Split, averaged
 from runner.store.metrics import finite
-from runner.store.sweep_records import SettingRecord, SweepRecord
+from runner.store.sweep_records import Entrant, SettingRecord, SweepRecord
 
 REPEAT_KEYS = ("seed", "split.seed", "split.fold")
 
@@ -64,7 +64,7 @@ class Selection:
                 gone = [n for n, t in trials.items() if t["status"] in COMPLETE and n not in there]
                 if names := first_few(gone):
                     self.caveats.append(f"{sweep.path} no longer holds the trials {names}.")
-                runs = [run.as_trial(trials.get(run.path.name), record["metric"]) for run in runs]
+                runs = [run.as_trial(trials.get(run.path.name), record) for run in runs]
         return sorted(runs, key=lambda run: _rank(sweep, run))
 
     def _best_trials(self, sweep: SweepEntry, repeats: bool) -> list[RunEntry]:
@@ -109,8 +109,14 @@ class Group(NamedTuple):
                 seen[repeat_of(run)] += 1
         return [Group(self.settings, runs) for runs in parts.values()]
 
+    def entrant(self, metric: str) -> Entrant | None:
+        """How the group stands, if it is one setting that `sweep.seeds=auto` judged by `metric`."""
+        found = next((run.entrant for run in self.runs if metric in run.recorded), None)
+        return found if all(run.entrant is found for run in self.runs) else None
+
     def sample(self, metric: str) -> Sample:
-        values = ((run, run.counted_metrics.get(metric)) for run in self.runs)
+        fair = [run for run in self.runs if "selected" not in (run.trial or ())] or self.runs
+        values = ((run, run.counted_metrics.get(metric)) for run in fair)
         return averaged((repeat_of(run), value) for run, value in values if value is not None)
 
 
@@ -167,7 +173,7 @@ def setting_groups(sweep: SweepRecord, settings: Sequence[SettingRecord]) -> lis
     reader, groups = SettingsReader(), []
     for setting in settings:
         trials = [sweep["trials"][number] for number in setting["trials"]]
-        runs = [RunEntry(Path(t["dir"]), reader).as_trial(t, sweep["metric"]) for t in trials]
+        runs = [RunEntry(Path(t["dir"]), reader).as_trial(t, sweep) for t in trials]
         # A trial whose folder is gone had the split of the others.
         folds = len({str(trial["params"].get("split.fold")) for trial in trials})
         known = next((run.settings for run in runs if run.settings), {"split.folds": folds})

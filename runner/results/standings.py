@@ -9,8 +9,8 @@ from runner.results.compare import shared_direction
 from runner.results.entries import RunEntry
 from runner.results.groups import Group, check_keys, group_by, setting_groups, varied_settings
 from runner.results.metrics import by_split, matching, mirrors_accuracy, repeated_names
-from runner.results.ranking import has_rank, ranked, varied_keys
-from runner.results.uncertainty import Difference, Estimate, difference, estimate, mean_of
+from runner.results.ranking import has_rank, lag, ranked, varied_keys
+from runner.results.uncertainty import Difference, Estimate, Verdict, difference, estimate, mean_of
 from runner.store.records import Direction
 from runner.store.sweep_records import SweepRecord
 
@@ -111,14 +111,17 @@ class Standings:
         if self.sweep or self.has_baseline:
             leader = 0 if 0 in means else None
         else:
-            leader = (min if mode == "min" else max)(means, key=means.__getitem__, default=None)
-        among = self.contenders
-        differences = [
-            difference(sample, samples[leader], among, self.has_baseline)
-            if sample and leader is not None and place != leader
-            else None
-            for place, sample in enumerate(samples)
-        ]
+            sign, lags = 1 if mode == "min" else -1, [lag(g.entrant(metric)) for g in self.groups]
+            leader = min(means, key=lambda at: (lags[at], sign * means[at]), default=None)
+        among, differences = self.contenders, list[Difference | None]()
+        for place, sample in enumerate(samples):
+            found = None
+            if sample and leader is not None and place != leader:
+                pair = self.groups[place], self.groups[leader]
+                is_raced = any(run.entrant for group in pair for run in group.runs)
+                found = difference(sample, samples[leader], among, self.has_baseline, is_raced)
+                found = _as_raced(found, *pair, metric, mode)
+            differences.append(found)
         is_monitored = any(run.best and run.best["metric"] == metric for run in self.runs)
         is_held_out = any(metric.startswith(("val/", *run.scored_once)) for run in self.runs)
         is_of_weights = is_monitored or is_held_out
@@ -132,10 +135,11 @@ class Standings:
         metric = next(iter(self.metrics()), "")
         sign = -1 if self._mode(metric) == "max" else 1
 
-        def order(group: Group) -> tuple[bool, float]:
+        def order(group: Group) -> tuple[bool, int, float]:
             sample = group.sample(metric)
             is_short = any(run.counted_metrics.get(metric) is None for run in group.runs)
-            return is_short, sign * float(mean_of(sample)) if sample else math.inf
+            loss = sign * float(mean_of(sample)) if sample else math.inf
+            return is_short, lag(group.entrant(metric)), loss
 
         self.groups.sort(key=order)
 
@@ -143,3 +147,18 @@ class Standings:
         if self.sweep and metric == self.sweep["metric"]:
             return self.sweep["mode"]
         return shared_direction(self.runs, metric)
+
+
+def _as_raced(
+    found: Difference, one: Group, other: Group, metric: str, mode: Direction | None
+) -> Difference:
+    """Between the leader of `sweep.seeds=auto` and another of its settings, its own test holds."""
+    first, second = one.entrant(metric), other.entrant(metric)
+    if not (first and second and one.runs[0].path.parent == other.runs[0].path.parent):
+        return found
+    ahead, behind = (first, second) if (found.mean < 0) == (mode == "min") else (second, first)
+    if ahead["role"] != "leader" or behind["p"] is None:
+        return found
+    unclear = Verdict.BORDERLINE if found.verdict is Verdict.CLEAR else found.verdict
+    verdict = Verdict.CLEAR if behind["role"] == "dropped" else unclear
+    return found._replace(verdict=verdict, p_adjusted=behind["p"])

@@ -10,6 +10,8 @@ import numpy as np
 from runner.common.words import counted
 
 LEVEL = 0.95
+FIRST_LOOK = 3
+"""The fewest repeats that are tested, where their number depends on the results."""
 _ROUNDING = 1e-7  # A relative spread below float32's precision counts as zero.
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -97,10 +99,17 @@ def estimate(sample: Sample) -> Estimate:
 
 
 @np.errstate(all="ignore")
-def difference(one: Sample, other: Sample, among: int = 2, is_planned: bool = False) -> Difference:
+def difference(
+    one: Sample,
+    other: Sample,
+    among: int = 2,
+    is_planned: bool = False,
+    is_sequential: bool = False,
+) -> Difference:
     """Tests `one - other`, where one of the two was picked as the best of `among`.
 
     With `is_planned`, it was picked before the values were seen, as a baseline is.
+    With `is_sequential`, repeats were added until the result was clear, which p must allow for.
     """
     pairs = _paired_differences(one, other)
     if paired := len(pairs) > 1:
@@ -110,18 +119,33 @@ def difference(one: Sample, other: Sample, among: int = 2, is_planned: bool = Fa
         if min(len(one), len(other)) < 2:
             return Difference(mean, paired, over, Verdict.TOO_FEW)
         terms = _variance_terms(one) + _variance_terms(other)
+    count = len(pairs) if paired else min(len(one), len(other))
+    if is_sequential and count < FIRST_LOOK:
+        return Difference(mean, paired, over, Verdict.TOO_FEW)
+    # Bonferroni's correction. Without a baseline, any pair could have come out on top.
+    tests = max(1, among - 1 if is_planned else among * (among - 1) // 2)
     if not _varies(terms, one, other):
-        return Difference(mean, paired, over, Verdict.NO_SPREAD)
+        found = Difference(mean, paired, over, Verdict.NO_SPREAD)
+        return _by_signs(found, pairs, tests) if is_sequential and paired else found
     from scipy.special import stdtr  # Quicker to import than scipy.stats, which calls it.
 
-    error, freedom = _standard_error(terms)
-    p, margin = float(2 * stdtr(freedom, -abs(mean) / error)), float(_margin(error, freedom))
-    # Bonferroni's correction. Without a baseline, any pair could have come out on top.
-    tests = among - 1 if is_planned else among * (among - 1) // 2
-    adjusted = min(1.0, p * max(1, tests))
+    # The look at n repeats gets 1/2n of the error rate. scripts/bench_seeds.py checks the total.
+    looks, (error, freedom) = 2 * count if is_sequential else 1, _standard_error(terms)
+    p = min(1.0, float(2 * stdtr(freedom, -abs(mean) / error)) * looks)
+    margin, adjusted = float(_margin(error, freedom, looks)), min(1.0, p * tests)
     verdict = Verdict.BORDERLINE if p < 1 - LEVEL else Verdict.NOISE
     verdict = Verdict.CLEAR if adjusted < 1 - LEVEL else verdict
     return Difference(mean, paired, over, verdict, (mean - margin, mean + margin), p, adjusted)
+
+
+def _by_signs(found: Difference, pairs: Sample, tests: int) -> Difference:
+    """A sign test, at half the error rate. Coarse values give a few equal differences by chance."""
+    p = 4 * 0.5 ** len(pairs)
+    if p < 1 - LEVEL:
+        found = found._replace(interval=(found.mean, found.mean))
+    if p * tests < 1 - LEVEL and all(each * found.mean > 0 for each in pairs.values()):
+        found = found._replace(verdict=Verdict.CLEAR, p_adjusted=p * tests)
+    return found
 
 
 def describe(sample: Sample) -> str:
@@ -175,7 +199,7 @@ def _standard_error(terms: _Terms) -> tuple[np.ndarray, np.ndarray]:
     return np.sqrt(total), np.where(total > 0, 1 / inverse, 1)
 
 
-def _margin(error: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+def _margin(error: np.ndarray, freedom: np.ndarray, looks: int = 1) -> np.ndarray:
     from scipy.special import stdtrit
 
-    return error * stdtrit(freedom, (1 + LEVEL) / 2)
+    return error * stdtrit(freedom, 1 - (1 - LEVEL) / looks / 2)

@@ -1,11 +1,11 @@
 """What sweep.json holds. docs/sweeps.md describes it for users."""
 
-from typing import NotRequired
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
 from runner.common.status import Status
-from runner.store.records import Direction, Environment
+from runner.store.records import Direction, Environment, Metrics
 
 Params = dict[str, object]
 """The swept keys and their values."""
@@ -39,6 +39,27 @@ class TrialRecord(TypedDict):
     """The sweep that `init_from` names. The trial's overrides name one of its trials."""
     caveat: NotRequired[str]
     """Why the trial may not compare with the others, as the end of a sentence."""
+    selected: NotRequired[bool]
+    """Its value got its setting more seeds, so it doesn't count beside theirs."""
+    timed: NotRequired[list[float]]
+    """The seconds and the steps of those of its processes that reported back."""
+    objectives: NotRequired[Metrics]
+
+
+class Entrant(TypedDict):
+    """How a setting stands under `sweep.seeds=auto`. It is `out` if it failed or wasn't picked."""
+
+    role: Literal["leader", "rival", "dropped", "out"]
+    p: float | None
+    """The adjusted p of its latest test against the leader."""
+
+
+class SweepVerdict(TypedDict):
+    outcome: Literal["open", "leads", "tie", "undecided", "unopposed"]
+    settings: list[int]
+    """The settings that are not clearly behind, the leader first."""
+    seeds: int
+    margin: float
 
 
 class SettingRecord(TypedDict):
@@ -51,6 +72,8 @@ class SettingRecord(TypedDict):
     status: Status
     mean: float | None
     spread: float | None
+    race: NotRequired[Entrant]
+    objectives: NotRequired[Metrics]
 
 
 class BestSetting(TypedDict):
@@ -152,6 +175,9 @@ class SweepRecord(TypedDict):
     trainings: NotRequired[float]
     """`steps_trained` in the unit of `sweep.budget`."""
     model: NotRequired[ModelRecord]
+    verdict: NotRequired[SweepVerdict]
+    objectives: NotRequired[dict[str, Direction]]
+    front: NotRequired[list[int]]
     defaults: NotRequired[int]
     """The edition of the built-in defaults that the trials take."""
     starts: NotRequired[dict[str, Start]]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from runner.common.files.json_files import write_json
 from runner.common.status import Status
 from runner.errors import StoreError
+from runner.results.ranking import losses_of
 from runner.results.settings import SettingsReader
 from runner.store.metrics import finite
 from runner.store.migrations import steps_trained
@@ -20,6 +21,7 @@ from runner.store.run_folder import RunFolder, remove
 from runner.store.sweep_records import SettingRecord, TrialRecord
 from runner.sweep.pause import PausePoint, monitored_rows
 from runner.sweep.scheduler import RANDOM_SETTINGS, Contender, Halving, Limits, Median, Scheduler
+from runner.sweep.seeds import Race
 from runner.sweep.space import MAX_TRIALS
 from runner.sweep.state import SweepState, has_ended
 
@@ -37,10 +39,8 @@ class Agenda:
         self._sign = -1 if state.record["mode"] == "max" else 1
         self._configs = SettingsReader()
         self._due: deque[TrialRecord] = deque()
-        is_plain = self.options.sampler == "grid" and not (
-            self.options.pruner or self.options.budget
-        )
-        self.scheduler = None if is_plain else self._new_scheduler()
+        self.scheduler = None if self.options.is_plain_grid else self._new_scheduler()
+        self.race = Race(state) if self.options.seeds == "auto" else None
         if self.scheduler is None:
             waiting = (trial for trial in state.trials if not has_ended(trial))
             self._due.extend(sorted(waiting, key=lambda trial: trial["status"] == Status.PENDING))
@@ -49,11 +49,13 @@ class Agenda:
             combination = state.plan.parse(setting["overrides"])
             self.scheduler.contenders.append(Contender(setting["number"], combination))
             self._update(self.scheduler, setting, is_running=False)
+            later = state.trials_of(setting)[len(state.first_turn(setting)) :]
+            self._due.extend(trial for trial in later if not has_ended(trial))
         state.record["trainings"] = round(self.scheduler.trainings, 3)
 
     def _new_scheduler(self) -> Scheduler:
         options, space = self.options, self.state.plan.space
-        repeats = options.seeds * options.folds
+        repeats = options.first_seeds * options.folds
         most = min(options.trials or math.inf, MAX_TRIALS // repeats)
         limits = Limits(options.budget or math.inf, most, repeats, options.grace)
         if options.sampler == "auto":
@@ -69,7 +71,8 @@ class Agenda:
     def _new_search(self) -> Search:
         from runner.sweep.search import Search
 
-        return Search(self.state.plan.space, self.options.sampler, self.options.seed)
+        modes = list(self.state.record.get("objectives", {}).values())
+        return Search(self.state.plan.space, self.options.sampler, self.options.seed, modes)
 
     def add_first_settings(self) -> None:
         """For a dry run: the settings that a search draws before any result is in."""
@@ -103,9 +106,12 @@ class Agenda:
                 if is_wanted and not (has_ended(trial) or is_held(trial)):
                     self._due.remove(trial)
                     return trial
-            if self.scheduler is None or (job := self.scheduler.next_job(time_used)) is None:
+            if self.scheduler and (job := self.scheduler.next_job(time_used)):
+                self._take_on(job)
+            elif self.race and not self.race.is_waiting and (trials := self.race.next_round()):
+                self._due.extend(trials)
+            else:
                 return None
-            self._take_on(job)
 
     def pause_point(self, trial: TrialRecord) -> PausePoint | None:
         if self.scheduler is None or "goal" not in trial:
@@ -120,7 +126,7 @@ class Agenda:
         if (scheduler := self.scheduler) is None:
             return
         setting = self.state.settings[trial["setting"]]
-        first, *others = self.state.trials_of(setting)
+        first, *others = self.state.first_turn(setting)
         if trial is first and "goal" in trial:  # It may have ended before its goal.
             self._due.extend(each for each in others if not has_ended(each))
         self._update(scheduler, setting, is_running=True)
@@ -151,7 +157,7 @@ class Agenda:
 
     def _update(self, scheduler: Scheduler, setting: SettingRecord, is_running: bool) -> None:
         """Bring a contender up to date with its trials."""
-        contender, trials = scheduler.contenders[setting["number"]], self.state.trials_of(setting)
+        contender, trials = scheduler.contenders[setting["number"]], self.state.first_turn(setting)
         first, lengths = trials[0], list(map(self._length, trials))
         contender.goal = first.get("goal")
         values = self._values(first)
@@ -168,12 +174,13 @@ class Agenda:
         if first["status"] == Status.INTERRUPTED and point and contender.loss_at(point) is not None:
             first["status"] = Status.PAUSED  # It was killed as it paused.
             self.state.update_setting(setting)
-        contender.status = setting["status"]
+        contender.status = Status.FINISHED if "selected" in first else setting["status"]
         # Only a grid lists settings that nothing has asked for yet.
         is_listed = setting["status"] == Status.PENDING and self.options.sampler == "grid"
         if not (is_listed or all(map(has_ended, trials))):
             contender.status = Status.RUNNING if is_running else Status.INTERRUPTED
         contender.loss = math.inf if setting["mean"] is None else self._sign * setting["mean"]
+        contender.losses = losses_of(setting, self.state.record)
 
     def _length(self, trial: TrialRecord) -> float:
         """The steps in the trial's whole budget. Infinite while that is unknown."""
@@ -203,12 +210,15 @@ class Agenda:
 
 
 def trials_left(state: SweepState) -> float:
-    """How many trials are still to start or go on. Infinite if only a budget limits them."""
+    """How many trials are still to start or go on. Infinite if that depends on their results."""
     count, options = state.trials_left(), state.plan.options
-    if not (state.record["metric"] and (scheduler := Agenda(state).scheduler)):
-        return count
-    time_used = state.record["seconds"] / 60 / (options.minutes or math.inf)
-    return max(count, 1) if scheduler.next_job(time_used) else 0
+    agenda = Agenda(state) if state.record["metric"] else None
+    if agenda and agenda.scheduler:
+        time_used = state.record["seconds"] / 60 / (options.minutes or math.inf)
+        count = max(count, 1) if agenda.scheduler.next_job(time_used) else 0
+    if agenda and agenda.race and not count:
+        count = agenda.race.is_waiting or len(agenda.race.next_round())
+    return math.inf if count and options.seeds == "auto" else count
 
 
 def _has_checkpoint(trial: TrialRecord) -> bool:

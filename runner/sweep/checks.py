@@ -15,6 +15,7 @@ from runner.config.imports import make_importable
 from runner.config.instantiate import Builder
 from runner.config.schema import COLLECTIONS
 from runner.errors import ConfigError, UserError
+from runner.sweep.objectives import directions_of
 from runner.sweep.plan import in_setting
 from runner.sweep.space import Combination
 
@@ -128,15 +129,33 @@ def _check_types(config: Config, key: str, node: Tree) -> None:
 
 
 def _monitor(config: Config) -> tuple[str, Direction]:
-    from runner.engine.evaluation import Scores
     from runner.engine.monitor import Monitor
-    from runner.experiment.assembly.training import build_evaluators
 
     monitor = Monitor(config.settings.monitor.metric, config.settings.monitor.mode)
+    is_known = monitor.mode != "auto" or monitor.metric.endswith("/loss")
+    if not (is_known and any(path[0] == "evaluators" for path in config.waiting)):
+        monitor.resolve_mode(_declared(config))
+    return monitor.metric, monitor.direction
+
+
+def check_objectives(
+    examples: Sequence[Example], metric: str, mode: Direction
+) -> dict[str, Direction]:
+    """The direction of each of `sweep.objectives`. `metric` is the monitored one."""
+    found: dict[str, Direction] = {}
+    for combination, config in examples if examples[0][1].settings.sweep.objectives else ():
+        declared: dict[str, Direction | None] = {}
+        with only_user_errors(combination, config):
+            declared = _declared(config)
+        found = directions_of(config.settings, declared | {metric: mode})
+    return found
+
+
+def _declared(config: Config) -> dict[str, Direction | None]:
+    from runner.engine.evaluation import Scores
+    from runner.experiment.assembly.training import build_evaluators
+
     if any(path[0] == "evaluators" for path in config.waiting):
-        if monitor.mode != "auto" or monitor.metric.endswith("/loss"):
-            return monitor.metric, monitor.direction
         # A metric's direction doesn't depend on the number of classes.
         config = config.with_facts(outputs=1000, features=1, input_shape=[1], total_steps=1)
-    monitor.resolve_mode(Scores(build_evaluators(config)).val_directions | {"train/loss": "min"})
-    return monitor.metric, monitor.direction
+    return Scores(build_evaluators(config)).val_directions | {"train/loss": "min"}

@@ -29,7 +29,7 @@ from runner.store.sweep_records import Request, SweepRecord
 from runner.sweep import extension
 from runner.sweep.agenda import Agenda, trials_left
 from runner.sweep.basis import BasisKeeper, Guard, take_accepted
-from runner.sweep.checks import check_configs
+from runner.sweep.checks import check_configs, check_objectives
 from runner.sweep.coordinator import Coordinator
 from runner.sweep.folder import SweepFolder, digest_of, secrets_in
 from runner.sweep.launchers import Launcher, Local
@@ -189,7 +189,8 @@ def _run(
         output.warn(edited)
     state.reset_unfinished()
     with ExitStack() as held, closing(_launcher(plan)) as launcher:
-        if not ((count := trials_left(state)) or same_command):
+        has_objectives = plan.options.objectives or "objectives" in record
+        if not ((count := trials_left(state)) or same_command or has_objectives):
             return _nothing_left(state, output)
         needs = _check(state, count, held)
         output.hide_environment(needs.environment)
@@ -229,6 +230,8 @@ def _run(
 def _nothing_left(state: SweepState, output: Output) -> SweepResult:
     output.note(f"{state.folder.shown} has no trials left to run.")
     state.record["status"] = state.end_status
+    if state.plan.options.objectives or "verdict" in state.record:  # Later resumes judge alike.
+        state.record["request"] = state.plan.request
     state.save(durable=True)
     return SweepResult.of(state.record)
 
@@ -275,12 +278,14 @@ def _check(state: SweepState, count: float, held: ExitStack) -> Requirements:
     settings = list(plan.space.examples())
     trials = [(*each, *plan.repeats(each)[0]) for each in settings]
     trials += [(*settings[0], *last) for last in plan.repeats(settings[0])[1:][-1:]]
-    for repeat in plan.repeats(settings[0]):  # A search adds its trials only later.
-        state.starts.matched((*settings[0], *repeat))
+    for each in settings if plan.options.seeds == "auto" else settings[:1]:
+        for repeat in plan.repeats(each, plan.options.most_seeds):  # Some trials are added later.
+            state.starts.matched((*each, *repeat))
     trials = [state.starts.matched(each)[0] for each in trials]
     examples = [(t, held.enter_context(plan.compose(t).in_scratch_folder())) for t in trials]
     grid = [(each, plan.compose(each)) for each in plan.grid[:_MAX_CHECKED]]
-    record["metric"], record["mode"] = check_configs(examples + grid)
+    record["metric"], record["mode"] = monitored = check_configs(examples + grid)
+    state.set_objectives(check_objectives(examples, *monitored))
     record["sampler"] = plan.options.sampler
     count = min(count, math.ceil(plan.options.budget)) if plan.options.budget else count
     return Requirements(record["id"], plan.options, examples, count)

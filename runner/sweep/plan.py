@@ -22,6 +22,7 @@ from runner.config.settings import SweepSettings
 from runner.config.sources import ConfigDirs, listed
 from runner.errors import ConfigError, StoreError, did_you_mean
 from runner.experiment.provenance.changes import LAUNCH_KEYS
+from runner.results.uncertainty import FIRST_LOOK
 from runner.store.migrations import DEFAULTS, old_defaults, predates_checks, upgraded_override
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import Request, SettingRecord, TrialRecord
@@ -29,6 +30,7 @@ from runner.sweep import space
 from runner.sweep.space import Combination, Interval, Space, override_of, parse_sweeps
 
 _MOST = {"seeds": 10_000, "folds": 10_000, "jobs": 10_000, "trials": space.MAX_TRIALS}
+_MOST |= {"max_seeds": 100}
 _MOST_FOLDS_READ = 25
 _LISTS = ("evaluators", "loggers", "imports")
 _SPACE_KEYS = ("params", "paired", "exclude")
@@ -60,7 +62,7 @@ class Plan:
             self.config = self.compose(next(self.space.examples()))
         self.options = self.config.settings.sweep
         self._check_options()
-        repeats = self.options.seeds * self.options.folds
+        repeats = self.options.first_seeds * self.options.folds
         if files is None and (self.options.budget or math.inf) < repeats:  # A resume may add seeds.
             raise ConfigError(
                 f"sweep.budget={self.options.budget:g} is too small to finish one setting, which "
@@ -111,11 +113,11 @@ class Plan:
         distinct = {space.identity(each): each for each in combinations}
         return list(distinct.values())[: self.options.trials]
 
-    def repeats(self, combination: Combination) -> list[Combination]:
+    def repeats(self, combination: Combination, seeds: int | None = None) -> list[Combination]:
         """The seed and fold overrides of each repeat. The first seed is the config's own."""
-        seeds, folds = self.options.seeds, self.options.folds
+        seeds, folds = seeds or self.options.first_seeds, self.options.folds
         columns: list[list[Combination]] = []
-        if seeds > 1:
+        if self.options.seeds != 1:
             first = self.compose(combination).settings.seed
             columns.append([(override_of("", "seed", first + n),) for n in range(seeds)])
         if folds > 1:
@@ -170,8 +172,9 @@ class Plan:
             if isinstance(value := getattr(options, name), int) and value > most:
                 raise ConfigError(f"sweep.{name} is {value:,}, but can be at most {most:,}.")
         for key, option in (("seed", "seeds"), ("split.fold", "folds"), ("split.folds", "folds")):
-            if key in keys and getattr(options, option) > 1:
+            if key in keys and getattr(options, option) != 1:
                 raise ConfigError(f"sweep.{option} varies {key} already. Leave one of the two out.")
+        _check_seeds_and_objectives(options, keys)
         if options.sampler != "grid":
             if not keys:
                 raise ConfigError(
@@ -204,6 +207,27 @@ class Plan:
                 f"The grid has {points} points, but can have at most {space.MAX_TRIALS:,}. "
                 f"Sample it: {search}"
             )
+
+
+def _check_seeds_and_objectives(options: SweepSettings, keys: Sequence[str]) -> None:
+    if options.seeds == "auto":
+        if options.folds > 1 or {"split.fold", "split.seed"}.intersection(keys):
+            raise ConfigError(
+                "sweep.seeds=auto takes one split, as more seeds don't lessen the doubt that comes "
+                "from the rows. Give a number, such as sweep.seeds=2."
+            )
+        if options.max_seeds < (least := FIRST_LOOK + (not options.is_plain_grid)):
+            raise ConfigError(f"sweep.max_seeds must be {least} or more for a test to be made.")
+    judges_by_one = {
+        "sweep.sampler=tpe": options.sampler == "auto",
+        "sweep.pruner=null": options.pruner,
+        "sweep.seeds=3": options.seeds == "auto",
+    }
+    if options.objectives and (fixes := [fix for fix, does in judges_by_one.items() if does]):
+        raise ConfigError(
+            "This sweep would stop settings by monitor.metric alone, and lose those that are good "
+            f"in the other sweep.objectives. Set {' '.join(fixes)}."
+        )
 
 
 def refit_command(plan: Plan, setting: SettingRecord, trials: Sequence[TrialRecord]) -> str:

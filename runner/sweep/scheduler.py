@@ -36,6 +36,8 @@ class Contender:
     """At each evaluation of the first repeat: the share of its budget done, and its best loss."""
     loss: float = math.inf
     """The mean over its repeats, or the best so far if it is paused."""
+    losses: list[float] | None = field(default=None, kw_only=True)
+    """With `sweep.objectives`, a finished setting's loss in each."""
     spent: float = 0.0
     kept: float = 0.0
     """The part of `spent` that need not be trained again."""

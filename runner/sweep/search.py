@@ -13,7 +13,8 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import FrozenTrial, TrialState
 
 from runner.common.files.atomic import replacing
-from runner.common.status import Status
+from runner.common.status import Direction, Status
+from runner.results.ranking import front_of
 from runner.sweep.scheduler import RANDOM_SETTINGS, Contender
 from runner.sweep.space import Combination, Dimension, Interval, Space, identity, params_of
 
@@ -36,8 +37,12 @@ class Search:
     values grow, and a sweep allows both.
     """
 
-    def __init__(self, space: Space, sampler: str, seed: int) -> None:
+    def __init__(
+        self, space: Space, sampler: str, seed: int, modes: Sequence[Direction] = ()
+    ) -> None:
         self.space, self.sampler, self.seed = space, sampler, seed
+        self._signs = [-1 if mode == "max" else 1 for mode in modes]
+        """Those of `sweep.objectives`, if the sweep has any."""
         self.dimensions = {" + ".join(d.keys): d for d in space.dimensions}
         self.distributions = {name: _distribution(d) for name, d in self.dimensions.items()}
         self._params: dict[int, dict[str, str | float]] = {}
@@ -55,7 +60,7 @@ class Search:
                     constant_liar=True,  # Keeps trials that run side by side from being alike.
                     seed=draws.getrandbits(32),
                 )
-                study = optuna.create_study(sampler=sampler)
+                study = optuna.create_study(sampler=sampler, directions=self._directions(1))
                 study.add_trials(map(self._trial, _history(contenders)))
                 if self.space.is_new(combination := self._ask(study), known):
                     return combination
@@ -73,12 +78,15 @@ class Search:
             study = optuna.create_study(
                 study_name=STUDY_NAME,
                 storage=storage_at(partial),
-                direction="maximize" if sign < 0 else "minimize",
+                directions=self._directions(sign),
             )
             for contender, values in curves.items():
                 trial = self._trial(contender, sign)
                 trial.intermediate_values = dict(enumerate(values, 1))
                 study.add_trial(trial)
+
+    def _directions(self, sign: int) -> list[str]:
+        return ["maximize" if each < 0 else "minimize" for each in self._signs or [sign]]
 
     def _ask(self, study: optuna.Study) -> Combination:
         params = study.ask(self.distributions).params
@@ -89,11 +97,13 @@ class Search:
             found = ((name, _param(d, contender)) for name, d in self.dimensions.items())
             self._params[contender.number] = {name: v for name, v in found if v is not None}
         params, state = self._params[contender.number], _STATES.get(contender.status)
-        if state is not None and contender.loss == math.inf:
+        losses = (contender.losses if self._signs else [contender.loss]) or [math.inf]
+        values = [each * loss for each, loss in zip(self._signs or [sign], losses, strict=False)]
+        if state is not None and math.inf in losses:
             state = TrialState.FAIL
         return optuna.trial.create_trial(
             state=TrialState.RUNNING if state is None else state,
-            value=None if state in (None, TrialState.FAIL) else sign * contender.loss,
+            values=None if state in (None, TrialState.FAIL) else values,
             params=params,
             distributions={name: self.distributions[name] for name in params},
             user_attrs={"setting": contender.number},
@@ -107,7 +117,8 @@ def storage_at(path: Path) -> JournalStorage:
 
 def _history(contenders: Sequence[Contender]) -> list[Contender]:
     best = sorted(contenders, key=lambda each: (each.status != Status.FINISHED, each.loss))
-    kept = {*best[:_MOST_BEST], *contenders[-_MOST_LATEST:]}
+    front = front_of({n: each.losses for n, each in enumerate(contenders) if each.losses})
+    kept = {*best[:_MOST_BEST], *contenders[-_MOST_LATEST:], *(contenders[n] for n in front)}
     return [each for each in contenders if each in kept]
 
 

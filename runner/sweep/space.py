@@ -149,10 +149,11 @@ class Space:
 
 
 def check_trials(settings: int, options: SweepSettings) -> None:
-    if (count := settings * options.seeds * options.folds) > MAX_TRIALS:
+    if (count := settings * options.first_seeds * options.folds) > MAX_TRIALS:
         raise ConfigError(
             f"That makes {count:,} trials (settings x sweep.seeds x sweep.folds is {settings:,} x "
-            f"{options.seeds:,} x {options.folds:,}), but a sweep can have at most {MAX_TRIALS:,}."
+            f"{options.first_seeds:,} x {options.folds:,}), "
+            f"but a sweep can have at most {MAX_TRIALS:,}."
         )
 
 

@@ -106,8 +106,10 @@ def _match(config: Config, path: Path, source: Group) -> RunEntry:
     elif left_out := [run for run in source.runs if wanted.items() <= run.settings.items()]:
         fix = f"{left_out[0].path} doesn't count ({left_out[0].left_out}). {fix}"
     elif seeds and seed > seeds[-1]:
-        count = max(seed - seeds[0] + 1, config.settings.sweep.seeds)
+        count = max(seed - seeds[0] + 1, config.settings.sweep.most_seeds)
         fix = f"Add it: runner resume {argument(path)} sweep.seeds={count}"
+        if config.settings.sweep.seeds == "auto":
+            fix += f"\nOr keep to its seeds, with sweep.max_seeds={len(seeds)}"
     elif seeds:
         fix = f"Keep to the seeds that it has: {first_few(map(str, seeds))}"
     example = override("init_from", runs[0].path if runs else path / "000")

@@ -11,15 +11,15 @@ from typing import NamedTuple, Self, cast
 from runner.common.files.json_files import FORMAT, write_json
 from runner.common.status import Direction, Status
 from runner.common.words import first_few
-from runner.errors import StoreError, warn
+from runner.errors import ConfigError, StoreError, warn
 from runner.experiment.provenance import trust
 from runner.experiment.provenance.changes import affects_result
-from runner.results.ranking import has_rank, ranked
+from runner.results.ranking import front_of, has_rank, losses_of, ranked
 from runner.store.migrations import DEFAULTS, bases_of, steps_trained, took_later_figures
 from runner.store.records import Outcome, Result
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import BestSetting, SettingRecord, SweepRecord, TrialRecord
-from runner.sweep import space
+from runner.sweep import objectives, space
 from runner.sweep.folder import SweepFolder
 from runner.sweep.importance import importance
 from runner.sweep.plan import Plan, refit_command
@@ -41,11 +41,27 @@ class SweepState:
         plan = self.plan
         new = [each for each in plan.grid if identity(each) not in self.known]
         space.check_trials(len(self.settings) + len(new), plan.options)
-        if plan.options.seeds * plan.options.folds > 1:
+        if "verdict" in self.record and plan.options.seeds != "auto":
+            self._end_race()
+        if plan.options.first_seeds * plan.options.folds > 1:
             for setting in self.settings:
-                self._add_repeats(setting, plan.parse(setting["overrides"]))
+                self.add_repeats(setting)
         for combination in new:
             self.add_setting(combination)
+
+    def _end_race(self) -> None:
+        """Go from `sweep.seeds=auto` to a number. That is fair only if all settings get as many."""
+        most = max((len(setting["trials"]) for setting in self.settings), default=0)
+        if self.plan.options.first_seeds < most:
+            raise ConfigError(
+                f"sweep.seeds=auto has given a setting {most} seeds. Keep it, or set "
+                f"sweep.seeds={most} or more."
+            )
+        del self.record["verdict"]
+        for setting in self.settings:
+            setting.pop("race", None)
+        for trial in self.trials:
+            trial.pop("selected", None)
 
     def add_setting(self, combination: Combination) -> SettingRecord:
         setting = SettingRecord(
@@ -59,12 +75,13 @@ class SweepState:
         )
         self.settings.append(setting)
         self.known.add(identity(combination))
-        self._add_repeats(setting, combination)
+        self.add_repeats(setting)
         return setting
 
-    def _add_repeats(self, setting: SettingRecord, combination: Combination) -> None:
+    def add_repeats(self, setting: SettingRecord, seeds: int | None = None) -> None:
+        combination = self.plan.parse(setting["overrides"])
         # More seeds only ever add to the end of the repeats.
-        for repeat in self.plan.repeats(combination)[len(setting["trials"]) :]:
+        for repeat in self.plan.repeats(combination, seeds)[len(setting["trials"]) :]:
             added = {key: value for key, value in params_of(repeat).items() if key != "split.folds"}
             own, source = self.starts.matched((*combination, *repeat))
             trial = TrialRecord(
@@ -91,6 +108,11 @@ class SweepState:
     def trials_of(self, setting: SettingRecord) -> list[TrialRecord]:
         return [self.trials[number] for number in setting["trials"]]
 
+    def first_turn(self, setting: SettingRecord) -> list[TrialRecord]:
+        """The trials by which a search judges the setting: not those that were added after it."""
+        trials = self.trials_of(setting)
+        return [trial for trial in trials if "selected" in trial] or trials
+
     @property
     def end_status(self) -> Status:
         failed = any(trial["status"] == Status.FAILED for trial in self.trials)
@@ -112,7 +134,7 @@ class SweepState:
             return sum(setting["status"] != Status.PENDING for setting in waiting)
         most = 0 if options.sampler == "grid" else options.trials or math.inf
         to_draw = max(0, min(most, self.plan.space.size) - len(self.settings))
-        return len(waiting) + to_draw * options.seeds * options.folds
+        return len(waiting) + to_draw * options.first_seeds * options.folds
 
     def read_result(self, trial: TrialRecord) -> Result | None:
         """Bring the trial's figures up to date with its folder, and return its result.json."""
@@ -165,6 +187,8 @@ class SweepState:
         for trial in trials:
             if trial["status"] in (Status.PENDING, Status.SKIPPED):
                 trial["status"] = Status.SKIPPED if is_behind else Status.PENDING
+        if setting.get("race", {}).get("role", "out") != "out":  # It keeps its rank within a round.
+            trials = list(filter(has_ended, trials))
         statuses = {trial["status"] for trial in trials}
         if statuses <= {Status.FINISHED, Status.EARLY_STOPPED}:
             setting["status"] = Status.FINISHED
@@ -173,9 +197,20 @@ class SweepState:
         else:
             worst = (s for s in (Status.FAILED, Status.PRUNED, Status.PAUSED) if s in statuses)
             setting["status"] = next(worst, Status.INTERRUPTED)
-        values = [t["value"] for t in trials if _has_value(t["status"]) and t["value"] is not None]
+        values = [t["value"] for t in _counted(trials) if t["value"] is not None]
         setting["mean"] = statistics.fmean(values) if values else None
         setting["spread"] = statistics.stdev(values) if len(values) > 1 else None
+        setting.pop("objectives", None)
+        if (names := self.record.get("objectives")) and setting["status"] == Status.FINISHED:
+            setting["objectives"] = objectives.means_of(trials, names)
+
+    def set_objectives(self, directions: dict[str, Direction]) -> None:
+        self.record.pop("objectives", None)
+        self.record.pop("front", None)
+        if directions:
+            self.record["objectives"] = directions
+        for setting in self.settings:
+            self.update_setting(setting)
 
     def save(self, durable: bool = False) -> None:
         finished = list(filter(has_rank, ranked(self.record)))
@@ -183,12 +218,15 @@ class SweepState:
         means = [each["mean"] or 0 for each in finished]
         self.record["importance"] = importance([each["params"] for each in finished], means)
         self.record["steps_trained"] = sum(map(steps_trained, self.trials))
+        if "objectives" in self.record:
+            rows = ((each["number"], losses_of(each, self.record)) for each in self.settings)
+            self.record["front"] = front_of({number: row for number, row in rows if row})
         self.record["caveats"] = caveats(self.record)
         trust.remember(self.record, trust.sweep_content(self.folder.record, self.record))
         write_json(self.folder.record, self.record, durable)
 
     def _best(self, setting: SettingRecord) -> BestSetting:
-        scored = [trial for trial in self.trials_of(setting) if trial["value"] is not None]
+        scored = [t for t in _counted(self.trials_of(setting)) if t["value"] is not None]
         if has_folds := self.plan.options.folds > 1:
             # The best fold merely has the easiest rows. Split by time, the last trains on most.
             trial = max(scored, key=lambda trial: cast(int, trial["params"].get("split.fold", 0)))
@@ -273,6 +311,12 @@ def _has_value(status: Status) -> bool:
     return status.is_done or status == Status.PAUSED
 
 
+def _counted(trials: list[TrialRecord]) -> list[TrialRecord]:
+    """The trials whose values make their setting's mean."""
+    ended = [trial for trial in trials if _has_value(trial["status"])]
+    return [trial for trial in ended if "selected" not in trial] or ended
+
+
 class ChangedSettings(NamedTuple):
     """The other settings that a trial was resumed with, from overrides or an edited config.yaml."""
 
@@ -342,6 +386,11 @@ def caveats(sweep: SweepRecord) -> list[str]:
     by_caveat = defaultdict(list)
     for trial in (trial for trial in done if "caveat" in trial):
         by_caveat[trial["caveat"]].append(trial["number"])
+    for name in sweep.get("objectives", ()):
+        if lacking := [t["number"] for t in done if t.get("objectives", {}).get(name, 0) is None]:
+            found.append(
+                f"{_named(lacking)} can't be on the front: {objectives.why_missing(name)}."
+            )
     return found + [f"{_named(numbers)} {caveat}" for caveat, numbers in by_caveat.items()]
 
 

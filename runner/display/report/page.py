@@ -29,7 +29,14 @@ from runner.display.standings import (
     p_cell,
     verdict_text,
 )
-from runner.display.sweeps import status_counts, sweep_conclusions, value_text
+from runner.display.sweeps import (
+    front_board,
+    params_text,
+    status_counts,
+    sweep_conclusions,
+    value_text,
+    verdict_lines,
+)
 from runner.display.text import duration, number, printable
 from runner.results import compare
 from runner.results.compare import Comparison, Score
@@ -38,7 +45,7 @@ from runner.results.entries import RunEntry, RunOrSweep, SweepEntry
 from runner.results.groups import Selection, marked_label
 from runner.results.metrics import mirrors_accuracy
 from runner.results.query import sort
-from runner.results.ranking import has_rank, is_repeated, ranked, varied_keys
+from runner.results.ranking import has_rank, is_repeated, losses_of, ranked, varied_keys
 from runner.results.standings import Standing, Standings
 from runner.store.sweep_records import SweepRecord
 from runner.version import __version__
@@ -244,12 +251,24 @@ def _sweep_section(entry: SweepEntry, sweep: SweepRecord, charts: Charts) -> Con
         "command": best["command"] if best else None,
         "refit": best.get("refit") if best else None,
         "board": board,
-        "conclusions": [] if repeated else sweep_conclusions(sweep),
+        "conclusions": verdict_lines(sweep) if repeated else sweep_conclusions(sweep),
+        "front": _front_section(sweep, charts) if sweep.get("front") else None,
         "standings": _standings_section(standings) if repeated and standings.groups else None,
         "charts": figures,
         "any_unranked": any(point.role == "unranked" for point in points),
         "failures": [(trial["number"], trial["error"] or "") for trial in failed],
     }
+
+
+def _front_section(sweep: SweepRecord, charts: Charts) -> Context:
+    """The front's table, and the first objective against each of the others."""
+    (first, *others), points = sweep["objectives"], []
+    for setting in (each for each in sweep["settings"] if losses_of(each, sweep)):
+        values, is_front = setting["objectives"], setting["number"] in sweep["front"]
+        point = Point({**values}, values[first] or 0, params_text(setting), "ranked")
+        points.append(point._replace(role="best") if is_front else point)
+    figures = [charts.add_parameter(name, first, points) for name in others]
+    return {"board": front_board(sweep), "metric": first, "charts": figures}
 
 
 def _test_cells(standing: Standing, place: int) -> list[Cell]:
