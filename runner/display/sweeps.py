@@ -316,7 +316,8 @@ def show_outcome(output: Output, sweep: SweepRecord, top: int | None) -> None:
         lines.append(f"Common steps were trained once, which saved {saved:,} of {whole:,}.")
     if any(trial["status"] == Status.PAUSED for trial in trials):
         steps, trainings = sweep.get("steps_trained", 0), sweep.get("trainings", 0)
-        lines.append(f"They took {steps:,} steps, as many as {trainings:.1f} full trainings.")
+        share = "of which the search's were" if "verdict" in sweep else "as many as"
+        lines.append(f"They took {steps:,} steps, {share} {trainings:.1f} full trainings.")
         if not sweep["best"]:
             lines.append("No setting has finished, so none is ranked.")
     by_reason: dict[str, list[TrialRecord]] = {}

@@ -53,7 +53,7 @@ def means_of(trials: Sequence[TrialRecord], names: Collection[str]) -> Metrics:
     means: Metrics = {}
     for name in names:
         values = [value for t in trials if (value := t["objectives"][name]) is not None]
-        means[name] = statistics.fmean(values) if len(values) == len(trials) else None
+        means[name] = statistics.mean(values) if len(values) == len(trials) else None
     return means
 
 

@@ -63,8 +63,10 @@ class Charts:
             )
         return figures
 
-    def add_parameter(self, key: str, metric: str, points: Sequence[Point]) -> Context:
-        """Add a scatter plot of the metric against one swept key."""
+    def add_parameter(
+        self, key: str, metric: str, points: Sequence[Point], most_ticks: int = 8
+    ) -> Context:
+        """Add a scatter plot of the metric against one key. A few values get a tick each."""
         values = [point.params[key] for point in points]
         xs = [x for x in map(finite, values) if x is not None]
         if len(xs) == len(values):
@@ -73,7 +75,7 @@ class Charts:
         else:
             axis, names = "category", sorted(set(map(value_text, values)), key=natural_order)
             xs = [names.index(value_text(value)) for value in values]
-        has_ticks = axis == "category" or len(names) <= 8
+        has_ticks = axis == "category" or len(names) <= most_ticks
         low, high = min(point.mean for point in points), max(point.mean for point in points)
         return self._add(
             key,

@@ -267,7 +267,7 @@ def _front_section(sweep: SweepRecord, charts: Charts) -> Context:
         values, is_front = setting["objectives"], setting["number"] in sweep["front"]
         point = Point({**values}, values[first] or 0, params_text(setting), "ranked")
         points.append(point._replace(role="best") if is_front else point)
-    figures = [charts.add_parameter(name, first, points) for name in others]
+    figures = [charts.add_parameter(name, first, points, most_ticks=0) for name in others]
     return {"board": front_board(sweep), "metric": first, "charts": figures}
 
 
