@@ -22,7 +22,9 @@ _HEIGHTS = (0.0, 0.55, 1.0)
 _PHASES = ((0.12, 0), (0.28, 1), (0.38, _END), (0.42, 0), (0.55, 1), (math.inf, _END))
 """Until this share of a round, jobs train up to that rung. One setting finishes early on, so that
 the model learns where short runs mislead."""
-_TRAININGS_PER_ROUND = 10
+_SHORT_PHASES = ((0.35, 0), (0.58, 1), (math.inf, _END))
+"""A round that is too short to spare that training explores for longer instead."""
+_TRAININGS_PER_ROUND, _SHORT_ROUND = 10, 6.5
 _BOLDNESS = (2.5, 1.0, 1.0)
 """How much the model's doubt counts at each rung. Cheap jobs can afford to explore."""
 _SPACING = 0.1
@@ -59,10 +61,11 @@ class Automatic(Scheduler):
         used = max(spent / self.limits.budget, time_used)
         if used >= 1:
             return None
-        whole = spent / used if used else 0
-        rounds = max(1, round(whole / _TRAININGS_PER_ROUND / self.limits.repeats))
+        whole = spent / used / self.limits.repeats if used else 0
+        rounds = max(1, round(whole / _TRAININGS_PER_ROUND))
+        phases = _SHORT_PHASES if whole < _SHORT_ROUND else _PHASES
         done, position = divmod(used * rounds, 1)
-        first = next(rung for until, rung in _PHASES if position < until)
+        first = next(rung for until, rung in phases if position < until)
         if first < _END and self._room < self.limits.repeats and self._with(Status.RUNNING):
             return None  # The room comes back when the running jobs pause.
         with self._libraries.limit(limits=1):  # The cores are the trials'.
