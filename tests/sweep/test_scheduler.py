@@ -140,14 +140,14 @@ def test_mistakes(project, words, message):
 
 
 SEARCH = ["optimizer.lr=tag(log,interval(1e-3,1))", "model.width=int(interval(2,9))"]
-SEARCH += ["scheduler=cosine", "trainer.epochs=20", "sweep.jobs=1", "sweep.sampler=auto"]
+SEARCH += ["scheduler=cosine", "trainer.epochs=8", "sweep.jobs=1", "sweep.sampler=auto"]
 
 
 @pytest.mark.slow
 def test_a_search_that_is_killed_ends_like_an_unbroken_one(toy):
     words = [*SEARCH, "sweep.budget=3", "monitor.metric=val/accuracy"]
     whole = runner.sweep.run([*words, "sweep.dir=whole"], quiet=True)
-    assert whole["steps_trained"] == sum(trial["steps"] for trial in whole.trials) <= 3 * 40
+    assert whole["steps_trained"] == sum(trial["steps"] for trial in whole.trials) <= 3 * 16
     assert {"paused", "finished"} == set(toy.statuses(whole))
     assert whole.best["value"] == max(trial["value"] for trial in whole.trials)
     assert len(toy.notes.steps(whole.best["trial"])) > 1
@@ -164,7 +164,7 @@ def test_a_search_that_is_killed_ends_like_an_unbroken_one(toy):
         assert [trial[key] for trial in resumed.trials] == [trial[key] for trial in whole.trials]
     assert runner.sweep.resume("s", quiet=True).trials == resumed.trials
     more = runner.sweep.resume("s", ["sweep.budget=4.5"], quiet=True)
-    assert resumed["steps_trained"] < more["steps_trained"] <= 4.5 * 40
+    assert resumed["steps_trained"] < more["steps_trained"] <= 4.5 * 16
 
 
 @pytest.mark.slow
@@ -189,4 +189,4 @@ def test_only_the_settings_that_finish_are_repeated(toy):
     statuses = toy.statuses(sweep)
     pairs = set(zip(statuses[::2], statuses[1::2], strict=True))
     assert pairs == {("paused", "skipped"), ("finished", "finished")}
-    assert sweep["steps_trained"] <= 3 * 40
+    assert sweep["steps_trained"] <= 3 * 16
