@@ -172,8 +172,10 @@ class Agenda:
                 contender.kept += trial["steps"] / length
         point = scheduler.pause_point(contender)
         if first["status"] == Status.INTERRUPTED and point and contender.loss_at(point) is not None:
-            first["status"] = Status.PAUSED  # It was killed as it paused.
-            self.state.update_setting(setting)
+            result = self.state.read_result(first)
+            if result and result.status != Status.FAILED:  # It was killed as it paused.
+                first["status"] = Status.PAUSED
+                self.state.update_setting(setting)
         contender.status = Status.FINISHED if "selected" in first else setting["status"]
         # Only a grid lists settings that nothing has asked for yet.
         is_listed = setting["status"] == Status.PENDING and self.options.sampler == "grid"

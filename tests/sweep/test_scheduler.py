@@ -190,3 +190,14 @@ def test_only_the_settings_that_finish_are_repeated(toy):
     pairs = set(zip(statuses[::2], statuses[1::2], strict=True))
     assert pairs == {("paused", "skipped"), ("finished", "finished")}
     assert sweep["steps_trained"] <= 3 * 16
+
+
+@pytest.mark.slow
+def test_a_trial_that_failed_as_it_paused_is_retried(toy):
+    words = ["optimizer.lr=0.05,0.001", "sweep.pruner=asha", "sweep.jobs=1", "sweep.dir=s"]
+    assert toy.statuses(runner.sweep.run(words, quiet=True)) == ["finished", "paused"]
+    toy.write(
+        "s/001/result.json", Path("s/001/result.json").read_text().replace("paused", "failed")
+    )
+    runner.sweep.resume("s", quiet=True)
+    assert toy.notes.steps(1) == [0, 2]
