@@ -14,6 +14,7 @@ import pytest
 
 from runner.common import plugins
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test may reach the hub.
 COMMAND = [sys.executable, "-m", "runner"]
 NEED_TORCH = (
     "train",

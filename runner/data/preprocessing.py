@@ -202,11 +202,14 @@ class KeptFiles:
             arguments, the class names and `facts.task`. Data is saved by `Preprocessing.save`.
         labels: Takes a model's arguments, and returns the labels of its trained head, if any.
             Readers put the data's classes in that order: see `runner.data.inherited`.
+        scale: Takes a model's arguments and the number of regression targets. If a trained head
+            predicts those, returns the means and deviations that replace the data's.
     """
 
     arguments: Callable[[Path, Arguments], Arguments]
     save_model: Callable[[Path, nn.Module, Arguments, list[str], str], None] | None = None
     labels: Callable[[Arguments], list[str]] | None = None
+    scale: Callable[[Arguments, int], tuple[list[float], list[float]] | None] | None = None
 
     def __call__(self, factory: _Factory) -> _Factory:
         setattr(factory, "kept_files", self)  # noqa: B010

@@ -91,6 +91,13 @@ def trained_labels(config: Config) -> list[str]:
     return kept.labels(config.settings.model)
 
 
+def trained_scale(config: Config, targets: int) -> dict[str, list[float]]:
+    """The facts with which a trained regression head predicts what it did before, if any."""
+    kept = _kept_files(config.settings.model)
+    scale = kept and kept.scale and kept.scale(config.settings.model, targets)
+    return {"target_mean": scale[0], "target_std": scale[1]} if scale else {}
+
+
 def _kept_files(node: Node) -> KeptFiles | None:
     try:
         target = locate(node["_target_"], "_target_")

@@ -195,6 +195,9 @@ class OnnxExporter(GraphExporter):
                     program, input_names=names, output_names=outputs, verbose=False
                 )
                 assert made is not None
+                for value in (each for node in made.model.graph for each in node.outputs):
+                    if value.name in (*names, *outputs) and not value.is_graph_output():
+                        value.name = f"{value.name}.inner"  # torch names values after operators.
                 pairs = zip(made.model.graph.inputs, signature["inputs"], strict=True)
                 axes: dict[str | SymbolicDim, str] = {
                     str(size): name

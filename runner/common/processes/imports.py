@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def importing(library: str = "torch") -> Iterator[None]:
     """Imports make a great many objects that never die, so keep the collector away from them.
 
-    A process that has torch already is the user's, or has done this before, and is left alone.
+    A process that had torch before it first did this is the user's, and is left alone.
     """
-    if "torch" in sys.modules or not gc.isenabled():
+    is_users = "torch" in sys.modules and not gc.get_freeze_count()
+    if is_users or library in sys.modules or not gc.isenabled():
         yield
         return
     gc.disable()

@@ -28,6 +28,7 @@ from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.experiment.assembly.classes import balanced_weights, wants_rare_positive
 from runner.experiment.assembly.warm_start import WarmStart
+from runner.experiment.model_files import trained_scale
 from runner.loading import Loader, LoadOptions
 from runner.loading.by_rank import has_own_rows
 from runner.loading.choose import first_batches
@@ -79,6 +80,10 @@ def with_batch_facts(
         facts = _agreed_facts(facts, splits, ranks)
     if old := WarmStart.of(config):
         facts |= old.target_scale(splits)
+    targets = 0 if splits.target_transform else len(splits.target_mean or ())
+    if targets and (scale := trained_scale(config, targets)):
+        findings.decide("The model's head is trained, so the targets take its scale.")
+        facts |= {name: (old and old.fact(name)) or own for name, own in scale.items()}
     return config.with_facts(**facts)
 
 

@@ -14,9 +14,12 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 from runner.common.trees import is_within
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
     from torch import nn
 
+    from runner.common.types import StateDict
     from runner.config import Config
     from runner.distributed.ranks import Ranks
     from runner.experiment.assembly.data import RunData
@@ -74,6 +77,12 @@ class ModelTransform(Generic[State]):
         resume, rerun, eval, predict or export gets that back as `stored`. A new run gets None.
         """
         return None
+
+    def translate(
+        self, weights: StateDict, file: Path, model: nn.Module, config: Config
+    ) -> StateDict:
+        """The weights that `init_from` has read from `file`, in the form that `model` takes."""
+        return weights
 
     def describe(self, state: State) -> str | None:
         """A few words for the `device` row of the header that a run prints."""

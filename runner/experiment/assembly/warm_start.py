@@ -8,15 +8,15 @@ import copy
 import re
 from collections.abc import Callable, Collection, Sized
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.common import findings
+from runner.common import findings, plugins
 from runner.common.files.json_files import write_json
 from runner.common.tensors.deferred import value_of
 from runner.common.tensors.torch_compat import versioned
@@ -30,6 +30,7 @@ from runner.data.splits import Splits
 from runner.data.trained_rows import TrainedRows, is_known_by_content
 from runner.errors import ConfigError, UserError, did_you_mean
 from runner.experiment import damage
+from runner.experiment.assembly.transforms import ModelTransform
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
 from runner.store.migrations import old_defaults, predates_checks, with_targets
@@ -68,7 +69,7 @@ class WarmStart:
             raise damage.damaged(path, "it is not the archive that runner wrote") from None
 
     def fact(self, name: str) -> object:
-        return lookup(self._config, f"facts.{name}", None)
+        return lookup(self.config, f"facts.{name}", None)
 
     def copy_into(self, run: RunFolder) -> None:
         """Keep what a resume or eval needs to read the data, in case the old run is deleted."""
@@ -119,7 +120,7 @@ class WarmStart:
         is_unchanged = recorded["fingerprint"] == fingerprint(splits)
         if were_compared and (is_unchanged or is_known_by_content(splits.train)):
             return
-        changed = differences(self._config, config.shown)
+        changed = differences(self.config, config.shown)
         changed = {key: changed[key] for key in changed.keys() - old_defaults(config.tree, 1)}
         moved = [f"{key}={old}" for key, (old, _) in changed.items() if is_within(key, "split")]
         names_other_data = any(is_within(k, "data") and "split" not in k for k in changed)
@@ -180,7 +181,7 @@ class WarmStart:
         return old if set(_feature_names(old)) <= set(_feature_names(own)) else None
 
     @cached_property
-    def _config(self) -> Tree:
+    def config(self) -> Tree:
         if not self.folder.is_run:
             return {}
         return with_targets(damage.read_config(self.folder, damage.read_record(self.folder)))
@@ -191,11 +192,18 @@ def load_initial_weights(
 ) -> Path:
     """Load `init_from`, and return its file. `lazily` is for a model whose weights are deferred."""
     file, run = _weights_file(source, findings.decide), WarmStart.of(config)
-    grow = partial(run.grown, model=model, splits=splits) if run else None
     strict, prefix = config.settings.init_strict, config.settings.init_prefix
+
+    def adapt(weights: StateDict) -> StateDict:
+        if not prefix:
+            for kind in plugins.active("model_transforms"):
+                transform = cast("type[ModelTransform[object]]", kind)()
+                weights = transform.translate(weights, file, model, config)
+        return run.grown(weights, model, splits) if run else weights
+
     other = "another init_prefix" if prefix else "a part of the weights with init_prefix=NAME"
     advice = f"Choose the same model or {other}, or take what fits with init_strict=false."
-    if misfits := load_weights(model, file, strict, advice, lazily, grow, prefix):
+    if misfits := load_weights(model, file, strict, advice, lazily, adapt, prefix):
         left_out = counted(len(misfits), "tensor")
         findings.decide(f"init_from left out {left_out}: {first_few(misfits, 4, '; ')}.")
     return file
@@ -207,7 +215,7 @@ def load_weights(
     strict: bool = True,
     advice: str = "",
     lazily: bool = False,
-    grow: Callable[[StateDict], StateDict] | None = None,
+    adapt: Callable[[StateDict], StateDict] | None = None,
     prefix: str | None = None,
 ) -> list[str]:
     """Load a weights file, and return what didn't fit. With `strict`, any of that is an error.
@@ -221,7 +229,7 @@ def load_weights(
     elif wanted.keys().isdisjoint(weights):
         weights = _inner_weights(weights, wanted)
     versions = (stored, wanted) if weights is stored else (wanted,)
-    weights = (grow(weights) if grow else weights) | untouched
+    weights = (adapt(weights) if adapt else weights) | untouched
     try:  # Try before comparing: while a model loads, it may rename, resize or add tensors.
         model.load_state_dict(versioned(weights, *versions))
         return []

@@ -7,7 +7,7 @@ import gc
 import json
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +25,12 @@ from runner.inference.exporters import Exporter, format_by_suffix
 from runner.inference.load import load
 from runner.inference.output_files import scratch_folder
 from runner.inference.reopen import Reopened
-from runner.integrations.hf.export_checks import Opening, example_inputs, outputs_of
+from runner.integrations.hf.export_checks import (
+    Opening,
+    example_inputs,
+    outputs_of,
+    unadapted_outputs,
+)
 from runner.integrations.hf.generation import Generator
 from runner.integrations.hf.hub import base_of, quietly
 from runner.integrations.hf.lora import FrozenBase, has_adapter, merged, unwrapped
@@ -39,17 +44,14 @@ if TYPE_CHECKING:
 _CONFIG = "config.json"
 _LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 _AUTO_CLASSES = {
-    "AutoModelForCausalLM": ("MODEL_FOR_CAUSAL_LM", "text-generation"),
-    "AutoModelForSeq2SeqLM": ("MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "text-generation"),
-    "AutoModelForSequenceClassification": (
-        "MODEL_FOR_SEQUENCE_CLASSIFICATION",
-        "text-classification",
-    ),
-    "AutoModelForTokenClassification": ("MODEL_FOR_TOKEN_CLASSIFICATION", "token-classification"),
-    "AutoModelForImageClassification": ("MODEL_FOR_IMAGE_CLASSIFICATION", "image-classification"),
-    "AutoModel": ("MODEL", "feature-extraction"),
+    "ForCausalLM": ("FOR_CAUSAL_LM_", "text-generation"),
+    "ForSeq2SeqLM": ("FOR_SEQ_TO_SEQ_CAUSAL_LM_", "text-generation"),
+    "ForSequenceClassification": ("FOR_SEQUENCE_CLASSIFICATION_", "text-classification"),
+    "ForTokenClassification": ("FOR_TOKEN_CLASSIFICATION_", "token-classification"),
+    "ForImageClassification": ("FOR_IMAGE_CLASSIFICATION_", "image-classification"),
+    "": ("", "feature-extraction"),
 }
-"""For each, the name of transformers' mapping to its models, and the hub's name for the task."""
+"""For each `AutoModel`, the name of its mapping to models, and the hub's name for the task."""
 _FROM_ROWS = ("system", "tools", "chat_template_kwargs")
 """Entries of the usage that come from the user's data, and so stay out of the model card."""
 
@@ -57,7 +59,6 @@ _FROM_ROWS = ("system", "tools", "chat_template_kwargs")
 @dataclass
 class _Written:
     openings: list[Opening]
-    is_coarse: bool
     title: str
     usage: dict[str, object]
     document: dict[str, object]
@@ -83,7 +84,7 @@ class FolderExporter(Exporter):
             written = self._write(opened, made, path.absolute().name, output)
             for opening in written.openings:
                 gc.collect()  # Only one model at a time is in memory.
-                if (apart := opening.check(made, written.is_coarse)) is not None:
+                if (apart := opening.check(made)) is not None:
                     checked[opening.module] = apart
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_dir():  # Keep the folder itself: someone may be working in it.
@@ -124,10 +125,11 @@ class FolderExporter(Exporter):
         generation = writer.settings(inner) if writer and "generate" in usage else None
         module, code, task = _loading_code(inner, is_adapter=bool(base))
         wanted, outputs = outputs_of(model, inputs), partial(_outputs, inputs, generation)
-        openings = [Opening(module, code, wanted, outputs)]
-        if complete := getattr(decoder, "complete_export", None):
-            openings.append(complete(trained, folder))
         is_coarse = any(weight.itemsize < 4 for weight in model.parameters())
+        unadapted = unadapted_outputs(model, inputs) if is_coarse else None
+        openings = [Opening(module, code, wanted, outputs, is_coarse, unadapted)]
+        if complete := getattr(decoder, "complete_export", None):
+            openings.append(replace(complete(trained, folder), is_coarse=is_coarse))
 
         with quietly():
             if (kept / _CONFIG).exists() and not inner.can_generate():
@@ -140,7 +142,7 @@ class FolderExporter(Exporter):
                 if has_adapter(model):
                     inner = merged(model)
                     found, advice = outputs_of(inner, inputs), "Export it with --adapter."
-                    openings[0].compare(found, is_coarse, "with its adapter merged", advice)
+                    openings[0].compare(found, "with its adapter merged", advice)
                 _save_whole(inner, folder, generation)
         if base and inner.can_generate() and not generation:
             generation = inner.generation_config
@@ -163,7 +165,7 @@ class FolderExporter(Exporter):
             "step": trained.step,
             "base": base,
         }
-        return _Written(openings, is_coarse, trained.title, usage, document)
+        return _Written(openings, trained.title, usage, document)
 
     def _base(self, model: nn.Module) -> str | None:
         """The base of the adapter to export, or None for a whole model."""
@@ -176,10 +178,10 @@ class FolderExporter(Exporter):
             return None
         if not (has_adapter(model) and (base := FrozenBase.of(model))):
             raise ConfigError("--adapter needs a run that trained one, on a pretrained model.")
-        if base_of(base.name):
+        if base_of(base.name) or not base.is_intact(model):
             raise ConfigError(
-                "This adapter was trained on top of another, so it can't be used alone. Export the "
-                "whole model, with --format hf."
+                "This adapter was trained on top of another, or of changed weights as with "
+                "init_from, so it can't be used alone. Export the whole model, with --format hf."
             )
         return base.name
 
@@ -235,17 +237,17 @@ def _loading_code(
     is_remote = kind.__module__.startswith("transformers_modules.")
     module = "transformers" if hasattr(transformers, kind.__name__) else kind.__module__
     opener, task, trust = kind.__name__, None, ", trust_remote_code=True" if is_remote else ""
-    for auto, (mapping, tag) in _AUTO_CLASSES.items():
-        own = getattr(transformers, f"{mapping}_MAPPING").get(type(model.config), ())
+    for ending, (mapping, tag) in _AUTO_CLASSES.items():
+        auto = f"AutoModel{ending}"
+        own = getattr(transformers, f"MODEL_{mapping}MAPPING").get(type(model.config), ())
         is_named = is_remote and str(remote.get(auto)).endswith(f".{kind.__name__}")
         if not task and (is_named or kind in (own if isinstance(own, tuple) else (own,))):
             module, opener, task = "transformers", auto, tag
     more = trust
     if is_adapter:  # All of these would otherwise come from the base's files.
         more += f", dtype='{str(model.dtype).removeprefix('torch.')}'"
-        more += (
-            f", config=transformers.AutoConfig.from_pretrained(FOLDER, subfolder='config'{trust})"
-        )
+        config = f"transformers.AutoConfig.from_pretrained(FOLDER, subfolder='config'{trust})"
+        more += f", config={config}"
         if _is_quantised_on_loading(model):
             own = model.config.quantization_config
             plain = json.loads(own.to_json_string(use_diff=False))
@@ -260,11 +262,10 @@ def _outputs(
     inputs: Mapping[str, Tensor], generation: GenerationConfig | None, model: PreTrainedModel
 ) -> Tensor:
     """What the model that was opened gives, once its generation settings are seen to be right."""
-    for key, value in generation.to_dict().items() if generation else ():
-        if (
-            not key.startswith(("_", "transformers"))
-            and getattr(model.generation_config, key) != value
-        ):
+    wanted = generation.to_dict() if generation else {}
+    for key, value in wanted.items():
+        is_setting = not key.startswith(("_", "transformers"))
+        if is_setting and getattr(model.generation_config, key) != value:
             raise ExportError(f"transformers would generate with another {key} than {value}")
     return outputs_of(model, inputs)
 

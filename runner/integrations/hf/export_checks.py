@@ -6,10 +6,10 @@ import importlib
 import importlib.util
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -26,15 +26,10 @@ from runner.integrations.hf import processors
 from runner.integrations.hf.lora import unwrapped
 from runner.tasks import batches
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
-
 TEXTS = ["Why?", "Grüße aus 東京, 12.5%!", "the card was charged twice, so please help me with it"]
 """What an export is tried on. The lengths differ, so that padding counts."""
-_COARSE_TOLERANCE = 0.1
-"""For weights of 16 bits or fewer, where any other order of the sums moves the outputs."""
+_COARSE_TOLERANCE, _ROUNDING = 0.1, torch.finfo(torch.bfloat16).eps
 _MOST_TOKENS = 24
-_IMAGE_SETTINGS = "preprocessor_config.json"
 
 
 @dataclass
@@ -49,8 +44,12 @@ class Opening:
     """What the run gives."""
     outputs: Callable[[Batch], Tensor]
     """The same, from what the code has opened."""
+    is_coarse: bool = False
+    """Whether the weights have 16 bits or fewer, where the order of sums moves the outputs."""
+    unadapted: Tensor | None = None
+    """What the run gives without its adapter, whose effect may be within the tolerance."""
 
-    def check(self, folder: Path, is_coarse: bool) -> float | None:
+    def check(self, folder: Path) -> float | None:
         """The difference from the run. Raises if it is too large, or if the code fails."""
         top = self.module.partition(".")[0]
         if top != "__main__" and not importlib.util.find_spec(top):
@@ -65,21 +64,38 @@ class Opening:
         except Exception as error:
             raise ExportError(f"{top} fails on the folder. {first_line(error)}") from error
         advice = "A folder holds the weights and the config, but no hook or layer that code adds."
-        return self.compare(found, is_coarse, f"opened by {top}", advice)
+        return self.compare(found, f"opened by {top}", advice)
 
-    def compare(self, found: Tensor, is_coarse: bool, when: str, advice: str) -> float:
-        """The root mean square of the difference, relative to that of the outputs if above 1."""
+    def compare(self, found: Tensor, when: str, advice: str) -> float:
+        """The difference from the run. Raises if it is too large."""
         if found.shape != self.wanted.shape:
             shapes = f"{tuple(found.shape)}, not {tuple(self.wanted.shape)}"
             raise ExportError(f"{when}, its outputs have the shape {shapes}", advice)
         if self.wanted.isnan().any():
             raise ExportError("the run's own model gives NaN, so nothing can be compared with it")
-        finite = self.wanted.isfinite()  # Some models rule tokens out with -inf.
-        wanted, found = self.wanted[finite].double(), found[finite].double()
-        apart = float(((found - wanted).square().mean() / wanted.square().mean().clamp(1)).sqrt())
-        if not apart <= (_COARSE_TOLERANCE if is_coarse else TOLERANCE):
+        apart = _distance(found, self.wanted)
+        if not apart <= (_COARSE_TOLERANCE if self.is_coarse else TOLERANCE):
             raise ExportError(f"{when}, its outputs are {apart:.2%} off the run's", advice)
+        if self.unadapted is not None and apart > _ROUNDING + _distance(found, self.unadapted):
+            raise ExportError(f"{when}, its outputs are nearer the base's than the run's", advice)
         return apart
+
+
+def _distance(found: Tensor, wanted: Tensor) -> float:
+    """The root mean square of the difference, relative to that of `wanted` if that is above 1."""
+    finite = wanted.isfinite()  # Some models rule tokens out with -inf.
+    wanted, found = wanted[finite].double(), found[finite].double()
+    return float(((found - wanted).square().mean() / wanted.square().mean().clamp(1)).sqrt())
+
+
+def unadapted_outputs(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor | None:
+    """The outputs with the LoRA layers off, and a trained head on. None without such layers."""
+    layers: list[Batch] = [each for each in model.modules() if hasattr(each, "lora_A")]
+    with ExitStack() as stack:
+        for layer in layers:
+            layer.enable_adapters(False)
+            stack.callback(layer.enable_adapters, True)
+        return outputs_of(model, inputs) if layers else None
 
 
 def outputs_of(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -92,8 +108,9 @@ def outputs_of(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
     values = getattr(output, "last_hidden_state", None)
     values = batches.main_output(output) if values is None else values
     mask = given.get("attention_mask")
-    is_by_token = mask is not None and values.dim() == 3 and values.shape[:2] == mask.shape
-    return (values[mask.bool()] if mask is not None and is_by_token else values).float()
+    if mask is not None and values.shape[:-1] == mask.shape:
+        values = values[mask.bool()]
+    return values.float()
 
 
 def example_inputs(trained: Trained, folder: Path) -> tuple[dict[str, Tensor], str | None]:
@@ -105,7 +122,7 @@ def example_inputs(trained: Trained, folder: Path) -> tuple[dict[str, Tensor], s
     if reader and reader.kind == "images" and (pixels := _fit_image_processor(trained, folder)):
         return pixels, "AutoImageProcessor"
     if reader:  # The base model's settings are not this run's.
-        (folder / _IMAGE_SETTINGS).unlink(missing_ok=True)
+        (folder / processors.IMAGE_SETTINGS).unlink(missing_ok=True)
     has_tokenizer = (folder / "tokenizer.json").exists() and inner.main_input_name == "input_ids"
     if has_tokenizer and (tokens := _fit_tokenizer(trained, folder)):
         return tokens, "AutoTokenizer"
@@ -113,12 +130,9 @@ def example_inputs(trained: Trained, folder: Path) -> tuple[dict[str, Tensor], s
         specs, by_keyword = trained.model_inputs("runner export")
     except DataError:  # Only the run's task can take its batches apart.
         return inner.dummy_inputs, None
+    names = specs if by_keyword else signature(inner.forward).parameters
+    named = zip(names, specs.values(), strict=False)
     with rng.fork_rng(0):
-        named = zip(
-            specs if by_keyword else signature(inner.forward).parameters,
-            specs.values(),
-            strict=False,
-        )
         inputs = {name: random_input(name, spec, 2, {}) for name, spec in named}
     if "pixel_values" in inputs and getattr(inner.config, "num_channels", None) == 3:
         inputs["pixel_values"] = inputs["pixel_values"].expand(-1, 3, -1, -1)  # It may be grey.
@@ -130,30 +144,22 @@ def _fit_tokenizer(trained: Trained, folder: Path) -> dict[str, Tensor] | None:
     own = processors.load_tokenizer(str(trained.run.folder.pretrained))
     sides: dict[str, object] = {"padding_side": "right", "truncation_side": "right"}
     if not inner.can_generate():  # A plain call must then pad and cut as training did.
+        file = folder / "tokenizer_config.json"
         length = reader and reader.describe().get("max_length")
-        file, limit = (
-            folder / "tokenizer_config.json",
-            {"model_max_length": length} if length else {},
-        )
+        limit = {"model_max_length": length} if length else {}
         file.write_text(json.dumps(json.loads(file.read_bytes()) | sides | limit, indent=2))
-
-    def encoded(
-        tokenizer: PreTrainedTokenizerFast, sides: Mapping[str, object]
-    ) -> dict[str, Tensor]:
-        vars(tokenizer).update(sides)
-        most = min(_MOST_TOKENS, getattr(inner.config, "max_position_embeddings", None) or 10**6)
-        most = most if most > 0 else _MOST_TOKENS
-        return dict(
-            tokenizer(TEXTS, padding=True, truncation=True, max_length=most, return_tensors="pt")
-        )
-
     try:
         exported = processors.load_tokenizer(str(folder))
     except ConfigError as error:
         raise ExportError(f"its tokenizer fails to load. {first_line(error)}") from error
     if own.pad_token_id is None:
         return None
-    wanted, found = encoded(own, sides), encoded(exported, sides if inner.can_generate() else {})
+    vars(own).update(sides)
+    vars(exported).update(sides if inner.can_generate() else {})
+    positions = getattr(inner.config, "max_position_embeddings", None) or 0
+    most = positions if 0 < positions < _MOST_TOKENS else _MOST_TOKENS
+    options = {"padding": True, "truncation": True, "max_length": most, "return_tensors": "pt"}
+    wanted, found = (dict(tokenizer(TEXTS, **options)) for tokenizer in (own, exported))
     is_same = all(name in found and found[name].equal(ids) for name, ids in wanted.items())
     if not is_same or exported.chat_template != own.chat_template:
         raise ExportError("its tokenizer, as AutoTokenizer opens it, differs from the run's")
@@ -172,12 +178,10 @@ def _fit_image_processor(trained: Trained, folder: Path) -> dict[str, Tensor] | 
     own = cast("processors.ImageSettings", trained.preprocessing.describe())
     for is_rewritten in (False, True):
         if is_rewritten:
-            (folder / _IMAGE_SETTINGS).write_text(json.dumps(_plain_processor(own)))
+            (folder / processors.IMAGE_SETTINGS).write_text(json.dumps(_plain_processor(own)))
         with silenced(), suppress(OSError, ValueError, ImportError):
-            processor = import_extra("transformers", "hf").AutoImageProcessor.from_pretrained(
-                folder
-            )
-            found = processor(picture, return_tensors="pt")["pixel_values"]
+            auto = import_extra("transformers", "hf").AutoImageProcessor
+            found = auto.from_pretrained(folder)(picture, return_tensors="pt")["pixel_values"]
             # Resizing before or after the crop moves the picture by a fraction of a pixel.
             limit = wanted.std() * (0.01 + 1 / min(own["size"]))
             if found.shape[2:] == wanted.shape[2:] and (found - wanted).abs().mean() < limit:

@@ -95,7 +95,7 @@ class TrainedHead:
         if len(self.labels) == 1 or not inherited.are_most_known(places):
             places, reason = [], "by position"
             if self.labels and count == outputs:
-                if count == 1 or _are_ids(names) or _are_ids(self.labels) or len(self.labels) == 1:
+                if count == 1 or are_ids(names) or are_ids(self.labels) or len(self.labels) == 1:
                     places = list(range(count))
                 if has_classes:
                     self._write(layer, range(count))
@@ -140,9 +140,7 @@ class TrainedHead:
                 old = torch.cat([torch.zeros_like(old), old])
             rows = old[[at or 0 for at in places]]
             own.copy_(rows if len(rows) == len(own) else rows[1:] - rows[:1])
-        self._renew(
-            layer, [row for row, at in enumerate(places[: len(layer.weight)]) if at is None]
-        )
+        self._renew(layer, [row for row in range(layer.out_features) if places[row] is None])
 
     @torch.no_grad()
     def _renew(self, layer: nn.Linear, rows: Sequence[int]) -> None:
@@ -161,7 +159,7 @@ class TrainedHeads(ModelTransform[None]):
             head.fit(context, context.data)
 
 
-def _are_ids(labels: list[str]) -> bool:
+def are_ids(labels: list[str]) -> bool:
     return all(re.fullmatch(r"(LABEL_)?-?\d+(\.0)?", label) for label in labels)
 
 

@@ -1,16 +1,21 @@
 """Loading from the Hugging Face hub or a folder: names, messages, and lazy reading for FSDP."""
 
 import importlib
+import importlib.util
 import json
+import logging
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
+from http import HTTPStatus
 from pathlib import Path
+from types import ModuleType
 
 from safetensors import safe_open
 from torch import Tensor
 
+from runner.common.processes.imports import importing
 from runner.common.tensors import deferred
 from runner.common.types import Batch
 from runner.errors import ConfigError, RunnerError, import_extra
@@ -43,26 +48,64 @@ def resolve_source(source: str) -> tuple[str, dict[str, str]]:
     if source.startswith(("/", ".", "~")) or (source.count("/") > 1 and "@" not in source):
         raise ConfigError(f"model.name is {source}, but there is no such folder.")
     name, _, revision = source.partition("@")
+    with suppress(OSError, ValueError):  # Loading the model reports these.
+        # With the commit, the hub needn't be asked again about a file that is in the cache.
+        if config := _download(name, revision or None, "config.json")[0]:
+            revision = config.parent.name
     return name, {"revision": revision} if revision else {}
 
 
-def file_of(source: str, file: str) -> Path:
-    """A file of a folder, which may not exist, or one that is downloaded from the hub."""
+def file_of(source: str, file: str, if_unknown: Callable[[], None] | None = None) -> Path | None:
+    """A file of a folder or from the hub, or None if the model has no such file.
+
+    `if_unknown` is called where that can't be told, as there is no connection.
+    """
     name, options = resolve_source(source)
     if Path(name).is_dir():
-        return Path(name, file)
-    return Path(import_extra("huggingface_hub", "hf").hf_hub_download(name, file, **options))
+        return Path(name, file) if Path(name, file).is_file() else None
+    found, is_known = _download(name, options.get("revision"), file)
+    if if_unknown and not is_known:
+        if_unknown()
+    return found
+
+
+def json_of(source: str, file: str, if_unknown: Callable[[], None] | None = None) -> Batch:
+    """The content of a JSON file, or {} if the model lacks it."""
+    with loading_from(source, file):
+        found = file_of(source, file, if_unknown)
+        return json.loads(found.read_bytes()) if found else {}
+
+
+@cache
+def _download(name: str, revision: str | None, file: str) -> tuple[Path | None, bool]:
+    """The file if there is one, and whether the hub has said so, now or earlier."""
+    hub = import_extra("huggingface_hub", "hf")
+    try:
+        return Path(hub.hf_hub_download(name, file, revision=revision)), True
+    except hub.errors.EntryNotFoundError as error:
+        # A mirror's plain 404 comes as the cause of an error that says there is no connection.
+        answers = [getattr(each, "response", None) for each in (error, error.__cause__)]
+        codes = {answer.status_code for answer in answers if answer is not None}
+        if codes - {HTTPStatus.NOT_FOUND}:
+            raise
+        return None, bool(codes or hub.try_to_load_from_cache(name, file, revision=revision))
+
+
+def holder_of(source: str, file: str) -> str:
+    """`source`, or its base if it is an adapter that lacks the file."""
+    base = base_of(source)
+    return base if base and not file_of(source, file) else source
 
 
 def base_of(source: str) -> str | None:
     """The base model of a peft adapter, or None if `source` is no adapter."""
-    folder = Path(resolve_source(source)[0])
-    with loading_from(source, "config"):
-        file = folder / ADAPTER_FILE if folder.is_dir() else _adapter_on_hub(source)
-        if not (file and file.is_file()):
-            return None
-        settings = json.loads(file.read_bytes())
-        name, revision = settings.get("base_model_name_or_path") or "", settings.get("revision")
+    folder, file = Path(resolve_source(source)[0]), None
+    with suppress(OSError, ValueError):  # A gated model may be in the cache.
+        file = file_of(source, ADAPTER_FILE)
+    if not file:
+        return None
+    settings = json_of(source, ADAPTER_FILE)
+    name, revision = settings.get("base_model_name_or_path") or "", settings.get("revision")
     if name and (found := next(filter(Path.is_dir, (Path(name), folder.parent / name)), None)):
         return str(found)
     if not name or name.startswith(("/", ".")) or name.count("/") > 1:
@@ -73,35 +116,54 @@ def base_of(source: str) -> str | None:
     return f"{name}@{revision}" if revision else name
 
 
-@cache
-def _adapter_on_hub(source: str) -> Path | None:
-    name, options = resolve_source(source)
-    found = import_extra("transformers.utils", "hf").find_adapter_config_file(name, **options)
-    return found and Path(found)
-
-
 def pinned(source: str) -> str:
     """A folder's absolute path, or `name@commit` for the commit that was downloaded."""
     name, options = resolve_source(source)
     if Path(name).is_dir():
         return str(Path(name).absolute())
-    hub = import_extra("huggingface_hub", "hf")
-    file = hub.try_to_load_from_cache(name, "config.json", **options)
-    return f"{name}@{Path(file).parent.name}" if isinstance(file, str) else source
+    return "@".join([name, *options.values()])
+
+
+def import_transformers() -> ModuleType:
+    """The library, with the modules that every model needs, which it would import bit by bit."""
+    with importing("transformers.modeling_utils"):
+        library = import_extra("transformers", "hf")
+        for name in ("modeling_utils", "modeling_layers", "models.auto.modeling_auto"):
+            importlib.import_module(f"transformers.{name}")
+    return library
+
+
+def import_peft() -> ModuleType:
+    """peft imports bitsandbytes, which would download a kernel and run it. It has no setting."""
+    if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
+        log, kernels = (
+            logging.getLogger("bitsandbytes.backends.cpu.ops"),
+            sys.modules.get("kernels"),
+        )
+        sys.modules["kernels"] = None  # type: ignore[assignment]  # Python's way to bar an import.
+        log.disabled = True
+        try:
+            importlib.import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+            sys.modules.update({"kernels": kernels} if kernels else {})
+            log.disabled = False
+    with importing("peft"):
+        return import_extra("peft", "hf")
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Keeps transformers' reports off the terminal. The hub's own bars, for downloads, stay."""
-    logging = import_extra("transformers.utils.logging", "hf")
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    earlier = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | _NO_BAR))
+    logs = import_extra("transformers.utils.logging", "hf")
+    level = logs.get_verbosity()
+    logs.set_verbosity_error()
+    earlier = logs.set_tqdm_hook(lambda make, args, options: make(*args, **options | _NO_BAR))
     try:
         yield
     finally:
-        logging.set_verbosity(level)
-        logging.set_tqdm_hook(earlier)
+        logs.set_verbosity(level)
+        logs.set_tqdm_hook(earlier)
 
 
 @contextmanager

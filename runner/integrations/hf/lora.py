@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeGuard, cast
 
@@ -20,7 +21,7 @@ from runner.common.tensors.memory_layout import as_integers
 from runner.common.types import StateDict
 from runner.errors import ConfigError, did_you_mean, import_extra
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
-from runner.integrations.hf.hub import loading_from, pinned, quietly, resolve_source
+from runner.integrations.hf.hub import import_peft, loading_from, pinned, quietly, resolve_source
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -34,7 +35,7 @@ _TASK_TYPES = {
     "SequenceClassification": "SEQ_CLS",
     "TokenClassification": "TOKEN_CLS",
 }
-_ALL = "all-linear"
+_ALL, USUAL_ALPHA = "all-linear", 8
 KEY = "frozen_base"
 """The state dict's entry that names the base, in place of its weights."""
 
@@ -56,6 +57,10 @@ class Lora:
         if self.alpha is not None and not self.alpha > 0:
             raise ConfigError(f"model.lora.alpha must be above 0, but is {self.alpha}.")
 
+    @property
+    def layers(self) -> list[str] | None:
+        return [self.targets] if isinstance(self.targets, str) else self.targets
+
 
 @dataclass
 class Adapter:
@@ -67,22 +72,23 @@ class Adapter:
 
     @classmethod
     def read(cls, source: str) -> Adapter:
-        peft, (name, pin) = import_extra("peft", "hf"), resolve_source(source)
+        peft, (name, pin) = import_peft(), resolve_source(source)
         with loading_from(source, "adapter"):
             settings = peft.PeftConfig.from_pretrained(name, **pin)
             return cls(source, settings, peft.load_peft_weights(name, "cpu", **pin))
 
+    @property
+    def head(self) -> list[Tensor]:
+        """The weight and bias of the last layer, if the adapter has a classifier."""
+        pattern = re.compile(r"\.(classifier|score)(\.(out_proj|\d))?\.(weight|bias)")
+        return [self.weights[name] for name in sorted(filter(pattern.search, self.weights))[::-1]]
+
     def suits(self, model: PreTrainedModel, lora: Lora, head: str) -> bool:
         """Whether training it further gives what `model.lora` asks for."""
-        own, asked = (
-            self.settings,
-            [lora.targets] if isinstance(lora.targets, str) else lora.targets,
-        )
+        own, asked = self.settings, lora.layers
         if asked == [_ALL]:  # peft has saved the layers' names in its place.
-            layers = model.base_model.named_modules()
-            asked = [
-                name for name, layer in layers if re.match("Linear|Conv1D", type(layer).__name__)
-            ]
+            kinds = {name: type(each).__name__ for name, each in model.base_model.named_modules()}
+            asked = [name for name, kind in kinds.items() if kind.startswith(("Linear", "Conv1D"))]
         return (
             own.peft_type == "LORA"
             and (own.task_type in (None, _TASK_TYPES.get(head)) and own.r == lora.r)
@@ -98,7 +104,7 @@ class Adapter:
 
     def load_into(self, adapted: PeftModel) -> PeftModel:
         """Load the weights. A head that the adapter lacks stays as it is."""
-        peft = import_extra("peft", "hf")
+        peft = import_peft()
         own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         heads = {name: weight for name, weight in own.items() if "lora_" not in name}
         with loading_from(self.source, "adapter"):
@@ -132,14 +138,10 @@ def add_adapter(
         settings = replace(start.settings, inference_mode=False)
     else:
         if start:
-            findings.decide(
-                "The adapter differs from model.lora, so a new one trains on top of it."
-            )
+            findings.decide("The adapter differs from model.lora, so a new one trains on top.")
             model, base, start = start.merged_into(model), base and pinned(start.source), None
-        sizes = {"r": lora.r, "lora_alpha": lora.alpha or 8}
-        settings = import_extra("peft", "hf").LoraConfig(
-            target_modules=_targets(model, lora), **sizes
-        )
+        targets, alpha = _targets(model, lora), lora.alpha or USUAL_ALPHA
+        settings = import_peft().LoraConfig(target_modules=targets, r=lora.r, lora_alpha=alpha)
     settings.task_type, settings.lora_dropout = _TASK_TYPES.get(head), lora.dropout
     settings.modules_to_save = _outermost(whole) or None
     adapted = _wrapped(model, settings)
@@ -159,14 +161,14 @@ def _wrapped(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
     with warnings.catch_warnings():
         # peft corrects fan_in_fan_out by itself, and `merged` takes care of tied weights.
         warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings|The PEFT config's")
-        return cast("PeftModel", import_extra("peft", "hf").get_peft_model(model, settings))
+        return cast("PeftModel", import_peft().get_peft_model(model, settings))
 
 
 def merged(model: nn.Module) -> PreTrainedModel:
     """The plain transformers model that computes what `model` does. It uses `model` up."""
     if not has_adapter(model):
         return unwrapped(model)
-    peft, inner = import_extra("peft", "hf"), unwrapped(model)
+    peft, inner = import_peft(), unwrapped(model)
     if getattr(inner, "is_quantized", False):  # Quantising the sum would round the adapter away.
         settings = model.active_peft_config
         state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -186,6 +188,12 @@ def merged(model: nn.Module) -> PreTrainedModel:
     return cast("PreTrainedModel", model.merge_and_unload())  # type: ignore[operator]
 
 
+def plain_name(name: str) -> str:
+    """What a tensor of a peft model is called in the model without the adapter."""
+    wrappers = r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)"
+    return re.sub(wrappers, "", name.removeprefix(PREFIX))
+
+
 def has_adapter(model: nn.Module) -> TypeGuard[PeftModel]:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
@@ -197,6 +205,10 @@ def unwrapped(model: nn.Module) -> PreTrainedModel:
 
 class PeftSupport(ModelTransform[None]):
     """Keeps the frozen base out of checkpoints, for peft models that the user's code builds."""
+
+    def while_building(self) -> AbstractContextManager[None]:
+        import_peft()
+        return super().while_building()
 
     def set_up(self, context: ModelContext) -> None:
         context.wrapper_prefix = PREFIX
@@ -242,6 +254,9 @@ class FrozenBase:
         model.register_state_dict_post_hook(_leave_out)
         model.register_load_state_dict_pre_hook(_fill_in)
 
+    def is_intact(self, model: nn.Module) -> bool:
+        return len(self.unchanged(model)) == len(self._sums)
+
     def unchanged(self, model: nn.Module) -> dict[str, Tensor]:
         """The weights to leave out, by name."""
         return {
@@ -268,12 +283,11 @@ def _widen_inputs(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, 
 
 
 def _targets(model: PreTrainedModel, lora: Lora) -> str | list[str]:
-    if lora.targets is None:
+    if (wanted := lora.layers) is None:
         usual = import_extra("peft.utils", "hf").TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
         return cast("str | list[str]", usual.get(model.config.model_type, _ALL))
-    if lora.targets in (_ALL, [_ALL]):
+    if wanted == [_ALL]:
         return _ALL
-    wanted = [lora.targets] if isinstance(lora.targets, str) else lora.targets
     layers = [
         name
         for name, module in model.named_modules()
@@ -297,7 +311,7 @@ def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
         if type(weight) in (nn.Parameter, deferred.Deferred) or _is_4_bit(weight)
         if not weight.requires_grad and (weight.is_floating_point() or _is_4_bit(weight))
         if ".original_module." not in name
-        if name.removeprefix(PREFIX).replace(".base_layer", "") not in fresh
+        if plain_name(name) not in fresh
     ]
 
 
@@ -315,10 +329,9 @@ def _leave_out(model: nn.Module, state: StateDict, prefix: str, metadata: object
     base: FrozenBase = vars(model)[KEY]
     names = {prefix + name for name in base.unchanged(model)}
     # A 4-bit weight's scales are entries under its name, such as `weight.absmax`.
-    for key in [
-        key for key in state if key in names or key.split(".weight.")[0] + ".weight" in names
-    ]:
-        del state[key]
+    for key in list(state):
+        if key in names or key.split(".weight.")[0] + ".weight" in names:
+            del state[key]
     state[prefix + KEY] = {"name": base.name, "sha256": base.digest}
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,10 +22,10 @@ from runner.common.types import Batch
 from runner.common.words import counted
 from runner.data.preprocessing import Arguments, KeptFiles, Preprocessing
 from runner.data.targets import Targets
-from runner.errors import ConfigError, DataError, import_extra
-from runner.integrations.hf import heads, processors
+from runner.errors import ConfigError, DataError
+from runner.integrations.hf import heads, hub, processors
 from runner.integrations.hf.heads import HEADS, Head, TrainedHead, last_layer
-from runner.integrations.hf.hub import base_of, loading_from, pinned, reading_lazily, resolve_source
+from runner.integrations.hf.hub import base_of, loading_from
 from runner.integrations.hf.lora import PREFIX, Adapter, FrozenBase, Lora, add_adapter, unwrapped
 from runner.integrations.hf.pooling import Pooling
 from runner.integrations.hf.targets import TextTargets
@@ -70,7 +69,7 @@ def _save(
         pooling.save(folder)
     if _needs_base(arguments) and (frozen := FrozenBase.of(model)):
         name = str(arguments["name"])
-        exact = pinned(str(arguments.get("base") or base_of(name) or name))
+        exact = hub.pinned(str(arguments.get("base") or base_of(name) or name))
         record = {"format": FORMAT, "name": name, "base": exact, "fresh": frozen.fresh}
         write_json(folder / BASE_FILE, record)
         if base_of(name):
@@ -89,7 +88,7 @@ def _needs_base(arguments: Arguments) -> bool:
     return arguments.get("lora") is not None and bool(arguments.get("pretrained", True))
 
 
-def _from_folder(folder: Path, arguments: Arguments) -> Arguments:
+def from_folder(folder: Path, arguments: Arguments) -> Arguments:
     """The arguments that build the model from what `_save` wrote."""
     # A model's own code stays where it came from.
     place: dict[str, object] = {} if arguments.get("trust_remote_code") else {"name": str(folder)}
@@ -115,6 +114,19 @@ def _labels(arguments: Arguments) -> list[str]:
     return _trained_labels(settings, "Classification")
 
 
+def _scale(arguments: Arguments, outputs: int) -> tuple[list[float], list[float]] | None:
+    """The mean and deviation under which a trained head for these numbers gives its own values."""
+    name, labels = str(arguments["name"]), _labels(arguments)
+    adapter = _first_adapter(name, None) if arguments.get("pretrained", True) else None
+    count = len(adapter.head[0]) if adapter and adapter.head else len(labels)
+    if count != outputs or (count > 1 and not heads.are_ids(labels)):
+        return None
+    scale = hub.json_of(name, "runner.json").get("constants", {})  # What an export is scaled by.
+    if "transform" in scale:
+        return None
+    return scale.get("mean", [0.0] * count), scale.get("std", [1.0] * count)
+
+
 def _trained_labels(settings: PreTrainedConfig, kind: str) -> list[str]:
     """The labels by id, if the model was saved with a head of that kind."""
     if not any(kind in name for name in settings.architectures or ()):
@@ -132,7 +144,7 @@ def pad_id_of(splits: Splits, config: Config) -> object:
     return None
 
 
-@KeptFiles(_from_folder, _save, _labels)
+@KeptFiles(from_folder, _save, _labels, _scale)
 def load_model(
     name: str,
     task: Targets | str,
@@ -161,7 +173,9 @@ def load_model(
             "model.dtype=bf16 is for the frozen weights under model.lora: weights that train "
             "would lose most updates to rounding. To compute in bf16, set trainer.precision=bf16."
         )
-    transformers = import_extra("transformers", "hf")
+    transformers = hub.import_transformers()
+    if lora is not None:
+        hub.import_peft()  # Before a quantised base imports bitsandbytes.
     settings = _settings(name, config or {}, trust_remote_code)
     if getattr(settings, "quantization_config", None) and (lora is None or not pretrained):
         raise ConfigError(f"{name} is quantised, so only an adapter can train. Set model.lora.r=8.")
@@ -192,12 +206,12 @@ def load_model(
     if lora is not None:
         if kept and Path(kept, BASE_FILE).exists():
             fresh = cast("list[str]", read_json(Path(kept, BASE_FILE)).get("fresh", fresh))
-        exact = pinned(source) if pretrained else None
+        exact = hub.pinned(source) if pretrained else None
         model = add_adapter(model, lora, kind, fresh, exact, adapter)
     elif adapter:
         model = adapter.merged_into(model)
     if needs.gives == "states":
-        place = name if kept else processors.holder_of(name, "modules.json")
+        place = name if kept else hub.holder_of(name, "modules.json")
         Pooling(place, settings, pretrained and not kept).attach(model)
     if trained:
         vars(model)[heads.KEY] = trained
@@ -224,7 +238,7 @@ def _prepare(
         return head, _cut_padding
     _set_pad(settings, pad)
     settings.use_cache = False
-    with_decoder = import_extra("transformers", "hf").MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    with_decoder = hub.import_transformers().MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     if head.gives == "states" and type(settings) in with_decoder:
         head = replace(head, auto="AutoModelForTextEncoding")
     return head, _cut_padding
@@ -268,9 +282,7 @@ def _trained_head(
     """The head of the adapter, or else of the model. `options` still have the saved labels."""
     settings = copy.deepcopy(options["config"])
     labels = _trained_labels(settings, kind)
-    pattern = re.compile(r"\.(classifier|score)(\.(out_proj|\d))?\.(weight|bias)")
-    if adapter and (names := sorted(filter(pattern.search, adapter.weights), reverse=True)):
-        own = [adapter.weights[name] for name in names]
+    if adapter and (own := adapter.head):
         if len(labels) != len(own[0]):
             labels = [f"LABEL_{number}" for number in range(len(own[0]))]
         return TrainedHead(labels, lambda: own)
@@ -292,9 +304,9 @@ def _set_pad(settings: PreTrainedConfig, pad: int | None) -> None:
 
 
 def _settings(name: str, changes: dict[str, object], trust_remote_code: bool) -> PreTrainedConfig:
-    source, options = resolve_source(processors.config_source(name))
+    auto = hub.import_transformers().AutoConfig
     with loading_from(name, "config"):
-        auto = import_extra("transformers", "hf").AutoConfig
+        source, options = hub.resolve_source(processors.config_source(name))
         settings = auto.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
     for key, value in changes.items():
         if not hasattr(settings, key):
@@ -308,8 +320,8 @@ def _read(
 ) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the tensors for which the files have nothing that fits."""
     try:
-        source, revision = resolve_source(name)
-        with loading_from(name, "model"), reading_lazily():
+        source, revision = hub.resolve_source(name)
+        with loading_from(name, "model"), hub.reading_lazily():
             model, report = auto.from_pretrained(
                 source,
                 ignore_mismatched_sizes=True,
@@ -334,7 +346,7 @@ def _read(
 def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
     """Refuse a model that transformers would build half of, or that sees the token to predict."""
     has_encoder = bool(getattr(settings, "is_encoder_decoder", False))
-    masked = import_extra("transformers", "hf").MODEL_FOR_MASKED_LM_MAPPING
+    masked = hub.import_transformers().MODEL_FOR_MASKED_LM_MAPPING
     if not has_encoder and type(settings) in masked and not getattr(settings, "is_decoder", False):
         raise ConfigError(
             f"{name} is an encoder: it reads text and can't write it. Choose a model that "

@@ -35,9 +35,8 @@ def model_card(
     library = "peft" if is_adapter else "transformers"
     if opening.module == "sentence_transformers":
         library, task = "sentence-transformers", "sentence-similarity"
-    metadata: dict[str, object] = {"library_name": library} | (
-        {"pipeline_tag": task} if task else {}
-    )
+    metadata: dict[str, object] = {"library_name": library}
+    metadata |= {"pipeline_tag": task} if task else {}
     values, origin = flatten(trained.opened.config.shown), ""
     base = str(values.get("model.name")).partition("@")[0]
     is_on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base) and not Path(base).exists()
@@ -62,9 +61,8 @@ def model_card(
         f"## Use\n\n```python\n{code}\n```\n",
     ]
     if usage:
-        parts += [
-            Board(["", "How"], list(usage.items())).to_markdown(["runner.json has these too."])
-        ]
+        how = Board(["", "How"], list(usage.items()))
+        parts.append(how.to_markdown(["runner.json has these too."]))
     if metrics:
         parts += ["## Results\n", Board(["Metric", "Value"], list(metrics.items())).to_markdown()]
     return "\n".join([*parts, "## Training\n", Board(["Setting", "Value"], shown).to_markdown()])

@@ -6,9 +6,8 @@ The files are read and written here, as that library takes seconds to import.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -18,8 +17,8 @@ from torch import Tensor, nn
 
 from runner.common import findings
 from runner.common.types import Batch, ModelOutput
-from runner.errors import ConfigError, import_extra
-from runner.integrations.hf.hub import loading_from, resolve_source
+from runner.errors import ConfigError
+from runner.integrations.hf.hub import file_of, json_of, loading_from
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -28,11 +27,8 @@ EMBEDDING = "sentence_embedding"
 """The key of the vectors in a model's output."""
 Settings = dict[str, Batch]
 """The content of one of the library's JSON files."""
-_MODULES, _MODEL, _TEXT = (
-    "modules.json",
-    "config_sentence_transformers.json",
-    "sentence_bert_config.json",
-)
+_MODULES, _TEXT = "modules.json", "sentence_bert_config.json"
+_MODEL = "config_sentence_transformers.json"
 _FLAGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -43,11 +39,7 @@ _FLAGS = {
 }
 """Each way to pool, and its key in older files, which join several ways in this order."""
 _STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
-_DEFAULTS = {
-    "transformer_task": "feature-extraction",
-    "module_input_name": EMBEDDING,
-    "module_output_name": EMBEDDING,
-}
+_DEFAULTS = {"transformer_task": "feature-extraction", "module_input_name": EMBEDDING}
 
 
 @dataclass
@@ -66,10 +58,10 @@ class TextSettings:
     @classmethod
     def of(cls, source: str, has_chat_template: bool, chosen: Mapping[str, str | None]) -> Self:
         """`chosen` has the user's `query` and `document` prompts, or None for the model's own."""
-        modules, text = _read(source, _MODULES), _read(source, _TEXT)
-        model = _read(source, _MODEL) if text or modules else {}
+        modules, text = _modules(source), json_of(source, _TEXT)
+        model = json_of(source, _MODEL) if text or modules else {}
         known = ("max_seq_length", "do_lower_case", "modality_config", "unpad_inputs")
-        _refuse_others(source, text, known, {"module_output_name": "token_embeddings"})
+        _refuse_others(source, text, known, "token_embeddings")
         modalities = text.get("modality_config", {})
         if not _STATES.items() <= modalities.get("text", _STATES).items():
             raise _unsupported(source, f"the output {modalities['text']}")
@@ -83,13 +75,13 @@ class TextSettings:
         own |= {role: prompt for role, prompt in chosen.items() if prompt is not None}
         if own["query"] == own["document"]:
             default = "query" if own["query"] else None
-        for module in modules[1:2] if modules and any(own.values()) and not chat else ():
-            if not _read(source, f"{module['path']}/config.json").get("include_prompt", True):
-                raise _unsupported(source, "a pooling that leaves out the prompt")
+        needs_pooling = len(modules) > 1 and any(own.values()) and not chat
+        pooling = json_of(source, f"{modules[1]['path']}/config.json") if needs_pooling else {}
+        if not pooling.get("include_prompt", True):
+            raise _unsupported(source, "a pooling that leaves out the prompt")
         length, lower_case = text.get("max_seq_length"), bool(text.get("do_lower_case"))
-        return cls(
-            length, lower_case, chat, named | own, default if default in named | own else None
-        )
+        named |= own
+        return cls(length, lower_case, chat, named, default if default in named else None)
 
     def save(self, folder: Path) -> None:
         text: Settings = {"max_seq_length": self.max_length, "do_lower_case": self.lower_case}
@@ -105,7 +97,7 @@ class Dense(nn.Module):
     def __init__(self, source: str, settings: Settings) -> None:
         super().__init__()
         known = ("in_features", "out_features", "bias", "activation_function")
-        _refuse_others(source, settings, known)
+        _refuse_others(source, settings, known, EMBEDDING)
         path = settings.get("activation_function", "torch.nn.Tanh")
         kind = getattr(nn, path.rpartition(".")[2], None)
         if not (path.startswith("torch.nn.") and isinstance(kind, type)):
@@ -126,10 +118,7 @@ class Normalize(nn.Module):
 class Pooling(nn.Module):
     """Turns the states of a text's tokens into one vector, and applies the modules that follow.
 
-    Args:
-        source: The model's name or folder.
-        config: Its transformers config, which chooses the pooling if the source names none.
-        pretrained: Whether to read the weights of `Dense` modules.
+    `config` chooses the pooling if `source` names none. `pretrained` reads the `Dense` weights.
     """
 
     def __init__(self, source: str, config: PreTrainedConfig, pretrained: bool) -> None:
@@ -137,11 +126,11 @@ class Pooling(nn.Module):
         self.width, self.steps = config.get_text_config().hidden_size, nn.Sequential()
         is_causal = (config.architectures or [""])[0].endswith("ForCausalLM")
         self.modes = ["lasttoken" if is_causal and getattr(config, "is_causal", True) else "mean"]
-        self.skips_prompt, model = False, Settings()
-        if modules := _read(source, _MODULES):
+        self.no_prompt, model = False, Settings()
+        if modules := _modules(source):
             with loading_from(source, _MODULES):
                 self._read_modules(source, modules, pretrained)
-            model = _read(source, _MODEL)
+            model = json_of(source, _MODEL)
         self.similarity: str = model.get("similarity_fn_name") or "cosine"
         self.kept: int | None = model.get("truncate_dim")
         """How many of the first dimensions are kept, if not all."""
@@ -153,15 +142,15 @@ class Pooling(nn.Module):
             if (place, kind, path) == (0, "Transformer", "") and len(modules) > 1:
                 continue
             if (place, kind) == (1, "Pooling"):
-                settings = _read(source, f"{path}/config.json")
+                settings = json_of(source, f"{path}/config.json")
                 flagged = [mode for mode, key in _FLAGS.items() if settings.get(key)]
                 modes = settings.get("pooling_mode") or flagged or "mean"
                 self.modes = [modes] if isinstance(modes, str) else modes
-                self.skips_prompt = not settings.get("include_prompt", True)
+                self.no_prompt = not settings.get("include_prompt", True)
                 if not _FLAGS.keys() >= set(self.modes):
                     raise _unsupported(source, f"the pooling {modes}")
             elif place > 1 and kind == "Dense":
-                self.steps.append(dense := Dense(source, _read(source, f"{path}/config.json")))
+                self.steps.append(dense := Dense(source, json_of(source, f"{path}/config.json")))
                 if pretrained:
                     dense.load_state_dict(_weights(source, path))
             elif place > 1 and kind == "Normalize":
@@ -189,8 +178,7 @@ class Pooling(nn.Module):
         settings: Settings = {key: mode in self.modes for mode, key in _FLAGS.items()}
         if self.modes != [mode for mode in _FLAGS if mode in self.modes]:
             settings = {"pooling_mode": self.modes}
-        settings |= {"word_embedding_dimension": self.width}
-        settings |= {"include_prompt": not self.skips_prompt}
+        settings |= {"word_embedding_dimension": self.width, "include_prompt": not self.no_prompt}
         kinds = ["Transformer", "Pooling", *(type(step).__name__ for step in self.steps)]
         paths = [f"{place}_{kind}" if place else "" for place, kind in enumerate(kinds)]
         _update(folder / paths[1] / "config.json", settings)
@@ -221,26 +209,18 @@ def _pool(mode: str, states: Tensor, real: Tensor) -> Tensor:
     if mode == "max":
         return states.masked_fill(~real, -torch.inf).max(1).values
     places, count = real.long().cumsum(1) * real, real.sum(1, keepdim=True)
-    choices: dict[str, Callable[[], Tensor]] = {
-        "cls": lambda: places == 1,
-        "lasttoken": lambda: places == count,
-        "weightedmean": lambda: places,
-    }
-    weights = choices[mode]() if mode in choices else real
+    special = {"cls": places == 1, "lasttoken": places == count, "weightedmean": places}
+    weights = special.get(mode, real)
     total = weights.sum(1).clamp(min=1).float()
     summed = (states.masked_fill(~real, 0) * weights).sum(1)
     return summed / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
-def _refuse_others(
-    source: str,
-    settings: Settings,
-    known: Collection[str],
-    defaults: Mapping[str, str] | None = None,
-) -> None:
+def _refuse_others(source: str, settings: Settings, known: Collection[str], output: str) -> None:
     """Refuse a setting that isn't `known`, unless it is empty or has its default."""
+    defaults = _DEFAULTS | {"module_output_name": output}
     for key, value in settings.items():
-        if key not in known and value and value != (_DEFAULTS | dict(defaults or {})).get(key):
+        if key not in known and value and value != defaults.get(key):
             raise _unsupported(source, f"the setting {key}={value}")
 
 
@@ -252,47 +232,22 @@ def _unsupported(source: str, what: str) -> ConfigError:
 
 
 def _weights(source: str, path: str) -> dict[str, Tensor]:
-    if file := _find(source, f"{path}/model.safetensors"):
+    if file := file_of(source, f"{path}/model.safetensors"):
         return load_file(file)
-    if file := _find(source, f"{path}/pytorch_model.bin"):
+    if file := file_of(source, f"{path}/pytorch_model.bin"):
         return torch.load(file, "cpu", weights_only=True)
     raise ConfigError(f"{source} has no weights for its module {path}.")
 
 
-def _read(source: str, name: str) -> Batch:
-    """The content of a JSON file, or {} if the model lacks it."""
-    file = _find(source, name)
-    with loading_from(source, name):
-        return json.loads(file.read_bytes()) if file else {}
+def _modules(source: str) -> list[dict[str, str]]:
+    message = (
+        f"Offline, it can't be told whether {source} has a {_MODULES}, which says how it makes "
+        "its vectors. Train once with a connection, or set model.name to a folder."
+    )
+    return json_of(source, _MODULES, lambda: findings.fail("unknown_pooling", message))
 
 
 def _update(file: Path, settings: Settings) -> None:
     file.parent.mkdir(exist_ok=True)
     earlier = json.loads(file.read_bytes()) if file.exists() else {}
     file.write_text(json.dumps(earlier | settings, indent=2))
-
-
-def _find(source: str, name: str) -> Path | None:
-    """A file of the model, or None if it has no such file."""
-    place, revision = resolve_source(source)
-    if Path(place).is_dir():
-        return Path(place, name) if Path(place, name).is_file() else None
-    hub = import_extra("huggingface_hub", "hf")
-    with loading_from(source, name):
-        try:
-            return Path(hub.hf_hub_download(place, name, **revision))
-        except hub.errors.EntryNotFoundError as error:
-            # A mirror's plain 404 comes as the cause of an error that says there is no connection.
-            response = getattr(error, "response", None) or getattr(
-                error.__cause__, "response", None
-            )
-            if response is not None and response.status_code != HTTPStatus.NOT_FOUND:
-                raise
-    is_offline = response is None and name == _MODULES
-    if is_offline and hub.try_to_load_from_cache(place, name, **revision) is None:
-        findings.fail(
-            "unknown_pooling",
-            f"Offline, it can't be told whether {source} has a {_MODULES}, which says how it makes "
-            "its vectors. Train once with a connection, or set model.name to a folder.",
-        )
-    return None

@@ -8,18 +8,17 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from runner.data.preprocessing import KeptFiles
 from runner.errors import ConfigError, import_extra
-from runner.integrations.hf.hub import base_of, file_of, loading_from, resolve_source
+from runner.integrations.hf.hub import base_of, file_of, holder_of, loading_from, resolve_source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_IMAGE_SETTINGS = "preprocessor_config.json"
+IMAGE_SETTINGS = "preprocessor_config.json"
 _RESAMPLES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbers.
 _LONGEST_DEFAULT = 512
 
@@ -78,16 +77,14 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerFast:
 
 def classifiers_pad(source: str) -> int | None:
     """The pad id with which the model was trained to classify texts, if it was."""
-    with loading_from(source, "config"):
-        stored = _settings(source, "config.json")
-    is_trained = str(stored.get("architectures")).count("SequenceClassification")
+    stored = _settings(source)
+    is_trained = "SequenceClassification" in str(stored.get("architectures"))
     return stored.get("pad_token_id") if is_trained else None
 
 
 def longest_input(source: str, tokenizer: PreTrainedTokenizerFast) -> tuple[int, int | None]:
     """How many tokens to keep by default, and the most that the model can take."""
-    with loading_from(source, "config"):
-        positions = _settings(source, "config.json")
+    positions = _settings(source)
     limits = positions.get("max_position_embeddings"), positions.get("n_positions")
     known = [n for n in (tokenizer.model_max_length, *limits) if n and 0 < n < 10**7]
     return min([_LONGEST_DEFAULT, *known]), min(known, default=None)
@@ -95,8 +92,7 @@ def longest_input(source: str, tokenizer: PreTrainedTokenizerFast) -> tuple[int,
 
 def token_limits(source: str, changes: Mapping[str, object]) -> tuple[int | None, int | None]:
     """How many ids and positions a model has, once `changes` are made to its config.json."""
-    with loading_from(source, "config"):
-        stored = {**_settings(source, "config.json"), **changes}
+    stored = {**_settings(source), **changes}
     keys = sorted(("max_position_embeddings", "n_positions"), key=lambda key: key not in changes)
     found = stored.get("vocab_size"), next(filter(None, map(stored.get, keys)), None)
     ids, most = (n if isinstance(n, int) and n > 0 else None for n in found)
@@ -105,9 +101,7 @@ def token_limits(source: str, changes: Mapping[str, object]) -> tuple[int | None
 
 def image_settings(source: str) -> ImageSettings:
     """The settings from the model's files, as transformers' processors need torchvision."""
-    with loading_from(source, f"image settings ({_IMAGE_SETTINGS})"):
-        stored = _settings(source, _IMAGE_SETTINGS)
-        channels = _settings(source, "config.json").get("num_channels", 3)
+    stored, channels = _settings(source, IMAGE_SETTINGS), _settings(source).get("num_channels", 3)
     size, fraction, resize = stored.get("size", 224), 1.0, "stretch"
     shorter = size.get("shortest_edge") if isinstance(size, dict) else size
     if stored.get("crop_size") and stored.get("do_center_crop", True):
@@ -154,31 +148,18 @@ def copy_tokenizer(folder: str, model_file: Path) -> str:
 
 def save_image_settings(source: str, folder: Path) -> None:
     """Make `folder` a source of the same image settings."""
-    _copy(source, _IMAGE_SETTINGS, folder)
+    _copy(source, IMAGE_SETTINGS, folder)
     _copy(source, "config.json", folder)
 
 
 def has_processor(folder: Path) -> bool:
-    return any((folder / file).exists() for file in (_IMAGE_SETTINGS, "tokenizer.json"))
+    return any((folder / file).exists() for file in (IMAGE_SETTINGS, "tokenizer.json"))
 
 
 def config_source(source: str) -> str:
     """Where the model's config.json is. An adapter has it in `config/`, or else its base has."""
-    if base_of(source):
-        with suppress(OSError):
-            if (file := file_of(source, "config/config.json")).is_file():
-                return str(file.parent)
-    return holder_of(source, "config.json")
-
-
-def holder_of(source: str, file: str) -> str:
-    """`source`, or its base if it is an adapter that lacks the file."""
-    if not (base := base_of(source)):
-        return source
-    with suppress(OSError):
-        if file_of(source, file).is_file():
-            return source
-    return base
+    file = base_of(source) and file_of(source, "config/config.json")
+    return str(file.parent) if file else holder_of(source, "config.json")
 
 
 def _copy(source: str, file: str, folder: Path) -> None:
@@ -186,13 +167,15 @@ def _copy(source: str, file: str, folder: Path) -> None:
         shutil.copyfile(_file(source, file), folder / file)
 
 
-def _settings(source: str, file: str) -> _Settings:
+def _settings(source: str, file: str = "config.json") -> _Settings:
     """A file's settings. Those of a text model inside a larger one count as its own."""
-    stored = json.loads(_file(source, file).read_bytes())
-    return cast("_Settings", stored | (stored.get("text_config") or {}))
+    with loading_from(source, "config" if file == "config.json" else f"image settings ({file})"):
+        stored = json.loads(_file(source, file).read_bytes())
+        return cast("_Settings", stored | (stored.get("text_config") or {}))
 
 
 def _file(source: str, file: str) -> Path:
-    return file_of(
-        config_source(source) if file == "config.json" else holder_of(source, file), file
-    )
+    holder = config_source(source) if file == "config.json" else holder_of(source, file)
+    if not (found := file_of(holder, file)):
+        raise FileNotFoundError(f"{file} was not found.")
+    return found

@@ -10,6 +10,9 @@ import torch
 import transformers
 
 import runner
+from runner.integrations.hf.hub import import_peft
+
+import_peft()  # Before a test uses peft by itself.
 
 TEXT = "the a card bank lost my transfer why is pending fee charged twice help please"
 WORDS = TEXT.split()

@@ -53,6 +53,14 @@ def test_a_folder_that_differs_from_the_run_is_not_kept(tiny, pairs, train, monk
         assert set(Path().iterdir()) == before
 
 
+def test_a_lost_adapter_is_noticed_in_16_bits(tiny, pairs, train, monkeypatch):
+    train(*tiny("llama"), *WRITER, *LORA, "model.dtype=bf16", "optimizer.lr=3e-2")
+    assert runner.export("run", "whole", format="hf", quiet=True)["checked"]
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_, **__: None)
+    with pytest.raises(ExportError, match="nearer the base's"):
+        runner.export("run", "out", format="hf", quiet=True)
+
+
 def test_the_card_and_one_model_at_a_time(project, tiny, pairs, train, monkeypatch):
     tiny("llama")
     train("model=hf", f"model.name={Path('llama').absolute()}", *WRITER, *LORA)
