@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from runner.cli.baseline import Judgement, against_baseline, baseline_folders, judge
+from runner.cli.baseline import Gate
 from runner.cli.command import Reporter
 from runner.common.words import first_few
 from runner.display import documents
@@ -13,7 +13,7 @@ from runner.display.output import Output
 from runner.display.standings import caveats, conclusion, metric_board, overview_board
 from runner.errors import UserError
 from runner.results.compare import Comparison, provenance_of
-from runner.results.entries import RunOrSweep, SweepEntry, read_entries
+from runner.results.entries import RunOrSweep, SweepEntry
 from runner.results.groups import Selection, marked_label
 from runner.results.standings import Standings
 
@@ -24,18 +24,11 @@ def compare_named(
     keys: list[str],
     patterns: list[str],
     form: str,
-    baseline: str | None = None,
-) -> tuple[list[RunOrSweep], Judgement | None]:
-    """Print a comparison of the named runs. `form` is a flag such as `--csv`, or empty.
-
-    Returns all that was read, and with a `baseline`, whether any group is worse than that.
-    """
-    folders = [] if baseline is None else baseline_folders(baseline, named, keys)
-    known = {entry.path.resolve() for entry in named}
-    added = (f for f in folders if known.isdisjoint([f.resolve(), f.resolve().parent]))
-    named = [*read_entries(added), *named]
-    is_grouped = bool(keys) or baseline is not None
-    selection, judgement = Selection(named, repeats=is_grouped, keys=keys), None
+    gate: Gate | None = None,
+) -> Selection:
+    """Print a comparison of the named runs. `form` is a flag such as `--csv`, or empty."""
+    is_grouped = bool(keys or gate)
+    selection = gate.selection if gate else Selection(named, repeats=is_grouped, keys=keys)
     if not selection.runs:
         raise UserError(f"{named[0].path} has no trial to compare yet.")
     runs = selection.runs
@@ -47,18 +40,13 @@ def compare_named(
     notes = Output(sys.stderr) if form else report.output  # Keep a piped table clean.
     for choice in selection.choices:
         notes.note(choice)
-    if baseline is not None:
-        standings = against_baseline(runs, named, keys, baseline, folders)
+    if is_grouped:
+        standings = gate or Standings.of_runs(runs, keys)
         warnings += caveats(standings, standings.metrics(patterns))
-        judged = standings.metrics(patterns)[: None if patterns else 1]
-        judgement = judge(standings, judged, named)
-        document |= _print_standings(report, standings, patterns, form) if judged else {}
-        document["baseline"] = {"metrics": judged, **judgement._asdict()}
-        _print_judgement(notes, judgement, judged)
-    elif keys:
-        standings = Standings.of_runs(runs, keys)
-        warnings += caveats(standings, standings.metrics(patterns))
-        document |= _print_standings(report, standings, patterns, form)
+        if not gate or gate.judged:
+            document |= _print_standings(report, standings, patterns, form)
+        if gate:
+            document["baseline"] = _print_verdict(notes, gate)
     else:
         if names := first_few(run.label for run in runs if run.trained_further):
             warnings.append(f"Trained further since the sweep, and shown as it is now: {names}.")
@@ -74,7 +62,7 @@ def compare_named(
         notes.note(f"Allowed checks: {first_few(allowing, 10)}.")
     report.output.warn_each(warnings)
     report.document(document | {"choices": selection.choices, "warnings": warnings})
-    return [*named, *runs], judgement
+    return selection
 
 
 def show_settings(
@@ -114,10 +102,12 @@ def _print_standings(
     return {}
 
 
-def _print_judgement(output: Output, judgement: Judgement, metrics: Sequence[str]) -> None:
-    lines = [*judgement.worse, *(f"Can't judge. {doubt}" for doubt in judgement.doubts)]
-    for line in lines or [f"Nothing is clearly worse than the baseline on {first_few(metrics)}."]:
+def _print_verdict(output: Output, gate: Gate) -> dict[str, list[str]]:
+    worse, doubts = gate.verdict
+    passed = f"Nothing is clearly worse than the baseline on {first_few(gate.judged)}."
+    for line in [*worse, *(f"Can't judge. {doubt}" for doubt in doubts)] or [passed]:
         output.note(line)
+    return {"metrics": gate.judged, "worse": worse, "doubts": doubts}
 
 
 def _print_markup(report: Reporter, board: Board, remarks: Sequence[str], form: str) -> None:

@@ -156,6 +156,7 @@ def compare(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
+        from runner.cli.baseline import against_baseline
         from runner.cli.comparing import compare_named
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
@@ -164,10 +165,11 @@ def compare(
         if fail_if_worse and baseline is None:
             raise UserError("--fail-if-worse needs --baseline: a run, a sweep or a group's value.")
         named, keys = read_entries(locate_all(runs)), split_keys(group_by)
-        read, judgement = compare_named(report, named, keys, metric or [], form, baseline)
-        warn_of_damage(report, read)
-        if fail_if_worse and judgement:
-            raise Exit(judgement.exit_code)
+        gate = None if baseline is None else against_baseline(baseline, named, keys, metric or [])
+        selection = compare_named(report, named, keys, metric or [], form, gate)
+        warn_of_damage(report, [*(gate.named if gate else named), *selection.runs])
+        if fail_if_worse and gate:
+            raise Exit(gate.exit_code)
 
 
 def split_keys(words: list[str] | None) -> list[str]:

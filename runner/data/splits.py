@@ -76,6 +76,8 @@ class Splits(Mapping[str, Data]):
     """Whether the reader has made the positive class the second of two on purpose."""
     made_by: object = None
     """The data module, or the like, that made these sets. It may change them between epochs."""
+    files_digest: str | None = None
+    """A digest of the content alone, if `fingerprint` also covers the reader's options."""
     source_files: Collection[Path] = field(default=(), init=False, repr=False)
     """The files that the readers and the preprocessing have named. runner sets this."""
 

@@ -7,7 +7,7 @@ from runner.common.words import argument, counted
 from runner.display.board import settings_table, status_cell
 from runner.display.output import Output
 from runner.display.text import number
-from runner.results.metrics import best_metrics, is_rate, late_progress
+from runner.results.metrics import best_metrics, is_rate, late_progress, repeated_names
 from runner.store.records import KeptWeights, Result
 
 
@@ -31,7 +31,8 @@ def result_table(result: Result, folder: str) -> Table:
         shown = at_best.keys() if is_last else {name for name in last if name.startswith("test/")}
         rows |= at_best
         last = {f"last {name}": value for name, value in last.items() if name not in shown}
-    rows |= last
+    repeated = repeated_names([result.metrics], [best["metric"]] if best else [])
+    rows = {k: v for k, v in (rows | last).items() if k.removeprefix("last ") not in repeated}
     for place, kept in enumerate(result.best_weights, 1):
         rows[f"weights {place}"] = kept_text(kept)
     return settings_table("Result", rows | {"folder": folder})

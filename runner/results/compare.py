@@ -62,14 +62,12 @@ class Comparison:
         """The scores of the best weights, and then the last values that differ from them."""
         known = {score.name: score.values for score in self.at_best}
         monitored = {run.monitored for run in self.runs}
-        at_best = [score for score in self.at_best if score.name not in self.repeated]
-        last = [
-            s for s in self.scores if not (s.name.startswith("best ") or s.name in self.repeated)
-        ]
-        return [
-            *sorted(at_best, key=lambda score: score.name not in monitored),
+        last = (s for s in self.scores if not s.name.startswith("best "))
+        scores = [
+            *sorted(self.at_best, key=lambda score: score.name not in monitored),
             *(s._replace(name=f"last {s.name}") for s in last if s.values != known.get(s.name)),
         ]
+        return [each for each in scores if each.name.removeprefix("last ") not in self.repeated]
 
 
 def shared_direction(runs: Sequence[RunEntry], metric: str) -> Direction | None:

@@ -116,6 +116,8 @@ class DataRecord(TypedDict):
     probes: dict[str, str]
     """The digests of a few training samples, by row."""
     rows: dict[str, int | None]
+    held_out: NotRequired[dict[str, str]]
+    """By split, a digest of the rows and targets, which no preparation of the inputs changes."""
     processes: NotRequired[list[DataRecord]]
     """Each process's own record, if the data shards itself."""
     shards: NotRequired[int]

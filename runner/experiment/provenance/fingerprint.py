@@ -1,10 +1,12 @@
 """Telling whether a run's data is still the same."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
@@ -13,8 +15,8 @@ from runner.common.tensors.deferred import value_of
 from runner.common.tensors.digests import MOST_BYTES, add_to, short_digest
 from runner.common.types import Batch, Data
 from runner.data.adapters import adapter_for, length_of
-from runner.data.array_data import as_arrays
-from runner.data.splits import Splits
+from runner.data.array_data import ArrayData, as_arrays
+from runner.data.splits import Splits, named_sets
 from runner.distributed.ranks import Ranks
 from runner.errors import DataError
 from runner.loading import Loader
@@ -26,8 +28,9 @@ from runner.loading.streamed import Streamed, StreamLoader
 from runner.store.records import DataRecord
 from runner.store.snapshot import is_plain_tensor
 from runner.store.weights import read_weights
+from runner.tasks.batches import TARGET_KEYS
 
-_PROBES = 8
+_PROBES, _MOST_TARGETS = 8, 2**22
 _NOT_REPEATABLE = (
     "The training data gives other values each time it is read, as from a generator that it makes "
     "without a seed, so the run could be neither repeated nor resumed exactly. Draw from torch's, "
@@ -57,8 +60,9 @@ def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> Dat
     rows = {name: loader.rows for name, loader in loaders.items()}
     record: DataRecord = {"fingerprint": "", "probes": {}, "rows": rows}
     if ranks.is_main or is_own:
-        record["fingerprint"] = fingerprint(splits)
+        record["fingerprint"] = whole = fingerprint(splits)
         record["probes"] = _probe_training_rows(splits, train) | _content_digests(splits)
+        record["held_out"] = {name: _rows_digest(splits, name, whole) for name in list(splits)[1:]}
     if is_own:
         record["processes"] = ranks.gather(record.copy())
     if isinstance(train, ShardedLoader) and not has_own_rows(train):
@@ -123,6 +127,39 @@ def weights_digest(path: Path, lazily: bool = False) -> str:
         # Hash in pieces, since `add_to` samples only some rows of a large array.
         add_to(digest, value.reshape(-1).split(MOST_BYTES // 16) if is_dense else value)
     return digest.hexdigest()
+
+
+def _rows_digest(splits: Splits, split: str, whole: str) -> str:
+    """A digest of a split's targets and rows' places. If those can't tell, the `whole` data's."""
+    parts: list[object] = [np.asarray(splits.val_origins.values)] if splits.val_origins else []
+    for data in named_sets(split, splits[split]).values():
+        if (arrays := as_arrays(data)) is None or not (targets := _targets_of(arrays)):
+            return whole
+        parts += [arrays.rows, targets]
+        if _is_regular(targets[0]):
+            parts.append(splits.files_digest or whole)
+    return short_digest(parts, objects=True)
+
+
+def _targets_of(arrays: ArrayData) -> list[Tensor]:
+    """All the rows' targets, and any weights. Empty if there are too many to read quickly."""
+    names = arrays.names or ["inputs", *["target"] * len(arrays.fields[1:])]
+    places = [place for place, name in enumerate(names) if name in (*TARGET_KEYS, "weight")]
+    size = len(arrays) * sum(math.prod(arrays.fields[place].shape[1:]) for place in places)
+    if not 0 < size <= _MOST_TARGETS:
+        return []
+    return [arrays.column(place, torch.arange(len(arrays))).cpu().to_dense() for place in places]
+
+
+def _is_regular(targets: Tensor) -> bool:
+    """Whether the classes come in blocks or in turn, as they might for other rows too."""
+    rows = targets.real.reshape(len(targets), -1).float()
+    ids = (rows * torch.linspace(1, 2, rows.shape[1])).sum(
+        1
+    )  # One number for each distinct target.
+    kinds = len(ids.unique())
+    is_ordered = len(ids.unique_consecutive()) == kinds or ids[kinds:].equal(ids[:-kinds])
+    return is_ordered and 2 * kinds <= len(ids)
 
 
 def _content_digests(splits: Splits) -> dict[str, str]:

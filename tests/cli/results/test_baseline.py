@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import runner
 from runner.common.files.locks import FolderLock
 from runner.results.uncertainty import Repeat, Split, Verdict, difference
 
@@ -30,7 +31,8 @@ class Net(nn.Linear):
         return super().forward(x * 1)
 """
 SWEEP = ["sweep", "data._target_=own.data", "model._target_=own.Net", "optimizer.lr=0.3"]
-SWEEP += ["trainer.epochs=3", "hooks.summary=null", "hooks.worst=null", "sweep.seeds=3"]
+SHORT = ["trainer.epochs=3", "hooks.summary=null", "hooks.worst=null"]
+SWEEP += [*SHORT, "sweep.seeds=3"]
 
 
 def test_equal_settings_are_seldom_called_worse_than_the_baseline():
@@ -62,6 +64,9 @@ def test_a_change_of_code_alone_is_judged_or_said_not_to_be(project, edit):
     p = stats.ttest_rel(*([trial["value"] for trial in each["trials"]] for each in (main, bad)))[1]
     tested = found["groups"][1]["metrics"]["val/loss"]["difference"]
     assert tested["p_adjusted"] == pytest.approx(2 * p)
+    found = gate("bad", "same", "--baseline", "main", "-m", "val/loss,train/loss", code=1)
+    tested = found["groups"][1]["metrics"]["val/loss"]["difference"]
+    assert tested["p_adjusted"] == pytest.approx(4 * p)
     gate("main", "bad", "--baseline", "main", "--group-by", "optimizer.lr", code=1)
     gate("main", "bad", "--baseline", "bad", "-m", "test/b/accuracy", code=0)
     gate("same", "--baseline", "main", code=0)
@@ -74,8 +79,27 @@ def test_a_change_of_code_alone_is_judged_or_said_not_to_be(project, edit):
     doubts = gate("same", "--baseline", "main", "-m", "test/b/accuracy", code=3)["doubts"]
     assert "diverged" in doubts and "test/b/accuracy is undefined or missing" in doubts
     for record in Path("bad").glob("*/run.json"):
-        edit(record, data=project.read_json(record)["data"] | {"fingerprint": "other"})
+        older = project.read_json(record)["data"] | {"fingerprint": "other"}
+        edit(record, data={key: value for key, value in older.items() if key != "held_out"})
     assert "other data" in gate("bad", "--baseline", "main", code=3)["doubts"]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("tables")
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_other_features_are_judged_and_other_rows_are_not(project, is_sorted):
+    rng = np.random.default_rng(0)
+    y = np.sort(rng.integers(2, size=90)) if is_sorted else rng.integers(2, size=90)
+    for name, labels in (("one", y), ("other", y if is_sorted else y[::-1])):
+        rows = (f"{label + rng.normal(0, 0.4)},{rng.normal()},{label}" for label in labels)
+        project.write(f"{name}.csv", "\n".join(["a,b,y", *rows]))
+    words = ["data=table", "data.target=y", "data.path=one.csv", "optimizer.lr=0.01", *SHORT]
+    for name, change in {"all": [], "b": ["data.drop=[a]"], "new": ["data.path=other.csv"]}.items():
+        for seed in range(3):
+            runner.train([*words, *change, f"seed={seed}", f"run.dir={name}/{seed}"], quiet=True)
+    project.run("compare", "b", "--baseline", "all", "--fail-if-worse", code=1)
+    done = project.run("compare", "new", "--baseline", "all", "--fail-if-worse", code=3)
+    assert "scored on other data" in done.out
 
 
 @pytest.mark.slow
@@ -86,6 +110,7 @@ def test_show_has_each_test_set_once_and_a_running_trial(project, edit):
     shown = project.run("show", "s").out
     assert [shown.count(f"test/{name}/accuracy") for name in "abcd"] == [1] * 4
     assert "test/accuracy" not in shown
+    assert "test/accuracy" not in project.run("show", "s/000", "-m", "val/loss").out
 
     # The trial's first checkpoint is yet to come, so only its metrics.jsonl has figures.
     value, blank = sweep["trials"][2]["value"], {"status": "interrupted", "steps": 0}

@@ -110,6 +110,7 @@ def read_features(table: Table, featurizer: Featurizer) -> Splits:
         target_transform=preprocessing.target.transform,
         preprocessing=preprocessing.with_source_files(table.source_files()),
         fingerprint=hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest(),
+        files_digest=str(key["content"]),
         tables={"Columns": values["columns"]},
         val_origins=Origins(values["unit"], arrays["val/lines"]),
         vouched=table.vouched_splits(),
