@@ -58,6 +58,7 @@ def evaluate(
     """Score a run's weights, on its own data or on data.path=FILE."""
     with command.reporting(as_json, debug) as report:
         from runner.inference.reopen import Shared, using_run
+        from runner.results.find import locate_all
         from runner.store.scores import check_name
 
         run, words = command.take_run([run, *(overrides or [])], required=True)
@@ -66,7 +67,7 @@ def evaluate(
             runs, words = [*runs, taken[0]], taken[1]
         if file := next((name for name in runs[1:] if Path(name).is_file()), None):
             raise UserError(f"To score that file, give {override('data.path', file)}.")
-        is_several = all_trials or len(runs) > 1
+        is_several = all_trials or len(runs) > 1 or len(locate_all(runs)) > 1
         if save is not None:
             check_name(save)
 

@@ -36,13 +36,14 @@ def show_explanation(output: Output, run: str, found: Explanation) -> None:
 
 
 def report_section(run: sections.ReportedRun) -> Section | None:
-    """The stored explanation, or else the command that would make one."""
-    file = run.folder / EXPLANATION_FILE
-    if file.exists() and (found := read_json(file)):
-        try:
-            return _section(run, cast(Explanation, found))
-        except DAMAGE_ERRORS:
-            raise StoreError(f"{file} is damaged, so it is left out.") from None
+    """The stored explanation, of the sweep's mean or of the run. Else the command that makes it."""
+    for folder, trial in ((run.folder.parent, run.folder.name), (run.folder, None)):
+        file = folder / EXPLANATION_FILE
+        if file.exists() and (found := read_json(file)) and found.get("shown_with") == trial:
+            try:
+                return _section(run, cast(Explanation, found))
+            except DAMAGE_ERRORS:
+                raise StoreError(f"{file} is damaged, so it is left out.") from None
     if not (run.result.best and has_named_columns(run.folder)):
         return None
     purpose = "To add importance, calibration and errors by segment"
@@ -151,7 +152,8 @@ def _subject(found: Explanation) -> str:
 
 
 def _weights_text(found: Explanation) -> str:
-    return f"{found['weights']} (step {found['step']:,})"
+    which = "the mean of the folds" if "shown_with" in found else f"step {found['step']:,}"
+    return f"{found['weights']} ({which})"
 
 
 def _data_text(found: Explanation) -> str:

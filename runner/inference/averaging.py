@@ -25,23 +25,22 @@ def load_members(
     opened: Reopened, changes: Mapping[str, object] | None = None, scoring: bool = False
 ) -> list[Trained]:
     """The run, and then the other folds that `runner predict` would average it with."""
-    first = load(opened, changes, scoring)
-    if not (opened.folds and is_averaged(first)):
+    return with_folds(load(opened, changes, scoring), opened.folds, changes)
+
+
+def with_folds(
+    first: Trained, folds: Sequence[Reopened], changes: Mapping[str, object] | None = None
+) -> list[Trained]:
+    """`first` and the other folds, or `first` alone if their predictions have no mean."""
+    decoder = first.make_decoder() if folds else None
+    if decoder and (decoder.gives_sequences or not decoder.can_average):
+        findings.decide(f"This task's folds can't be averaged. Using {first.run.folder.shown}.")
         return [first]
-    return [first, *(load(fold, changes) for fold in opened.folds)]
-
-
-def is_averaged(first: Trained) -> bool:
-    """Whether the folds' predictions have a mean. If not, the first fold stands for them."""
-    decoder = first.make_decoder()
-    if decoder.can_average and not decoder.gives_sequences:
-        return True
-    findings.decide(f"This task's folds can't be averaged. Using {first.run.folder.shown}.")
-    return False
+    return [first, *(load(fold, changes) for fold in folds)]
 
 
 def weights_title(members: Sequence[Trained]) -> str:
-    trials = ", ".join(each.run.folder.path.name for each in members)
+    trials = ", ".join(sorted(each.run.folder.path.name for each in members))
     averaged = f"{members[0].weights}; the mean of the folds in trials {trials}"
     return averaged if members[1:] else members[0].title
 

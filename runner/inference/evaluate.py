@@ -27,7 +27,7 @@ from runner.data.trained_rows import TrainedRows
 from runner.display.artefacts import render_artefact
 from runner.display.board import settings_table
 from runner.display.output import Output
-from runner.display.text import number
+from runner.display.text import number, short_path
 from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
 from runner.engine.evaluation import Scores
@@ -133,14 +133,18 @@ def evaluate(
         return result
     for name, artefact in found.artefacts.items():
         output.show(render_artefact(name, with_labels(artefact, trained.classes)))
-    rows = {"run": folder.shown, "weights": weights_title(members)}
+    shown = short_path(folder.path.parent) if members[1:] else folder.shown
+    rows = {"run": shown, "weights": weights_title(members)}
     count = sum(each.rows or 0 for each in loaders.values())
     rows["data"] = scored.title + (f", {count:,} rows" if count else "")
     rows |= trained.decision_rows(threshold)
     rows |= {name: number(value) for name, value in result.metrics.items()}
     output.show(settings_table("Evaluation", rows))
-    was_logged = scored.is_own and not members[1:]
-    if was_logged and (note := _against_log(trained, scored, metrics, logged)):
+    if (
+        scored.is_own
+        and not members[1:]
+        and (note := _against_log(trained, scored, metrics, logged))
+    ):
         output.note(note)
     return result
 
@@ -330,13 +334,13 @@ def _other_file(trained: Trained, split: str | None, keys: list[str]) -> EvalDat
     reader = trained.file_reader("Scoring a file").with_options(**options)
     encoding = [trained.inputs, trained.config.settings.facts.outputs, options]
     data = opened.shared.once("file", [path, encoding], partial(reader.labelled, path))
-    digest = partial(opened.shared.once, "digest", path, partial(_digest_of_files, path, options))
+
+    def digest() -> str:
+        files = (file for each in matches(path) for file in (each, *each.rglob("[!.]*")))
+        of_files = partial(digest_files, sorted(filter(Path.is_file, files)))
+        return _data_id(opened.shared.once("digest", path, of_files), options)
+
     return EvalData(split or _FILE_KEYS[key] or "val", data, f"all of {path}", digest=digest)
-
-
-def _digest_of_files(path: Path, options: Mapping[str, object]) -> str:
-    found = (file for each in matches(path) for file in (each, *each.rglob("[!.]*")))
-    return _data_id(digest_files(sorted(filter(Path.is_file, found))), options)
 
 
 def _data_id(content: str, options: Mapping[str, object]) -> str:

@@ -72,9 +72,8 @@ def _finished_runs(entries: Sequence[RunOrSweep], output: Output) -> list[RunOrS
 
 def _what_it_reads(entry: RunOrSweep) -> str:
     """A sort key by which runs with the same code and data follow each other, and can share it."""
-    return repr(
-        [entry.code, [item for item in entry.settings.items() if item[0].startswith("data.")]]
-    )
+    data = [item for item in entry.settings.items() if item[0].startswith("data.")]
+    return f"{entry.code} {data}"
 
 
 def _board(labels: Sequence[str], results: Sequence[Result]) -> Board:

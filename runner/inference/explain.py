@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from runner.data.preprocessing import InputColumn
 from runner.data.splits import named_sets
 from runner.display.explanation import show_explanation
 from runner.display.output import Output
+from runner.display.text import short_path
 from runner.errors import ConfigError, DataError, RunnerError, did_you_mean, warn
 from runner.experiment.assembly.classes import positive_id
 from runner.experiment.provenance.record import input_paths
-from runner.inference.averaging import aligned_batches, load_members, weights_title
+from runner.inference.averaging import aligned_batches, load_members
 from runner.inference.evaluate import check_split, choose_for_each
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened
@@ -78,14 +79,13 @@ def explain(
     notes, importance = list(trained.notes), None
     with rng.fork_rng(rng.derive_seed(trained.config.settings.seed, "evaluate"), trained.device):
         found = scorer.all_outcomes(data)
-        tables = list(map(_Table.of, members, data)) if arrays is not None else []
+        pairs = zip(members, map(as_arrays, data), strict=True)
+        tables = [_Table(own, _feature_groups(own, each)) for each, own in pairs if own is not None]
         if tables and all(each.features for each in tables):
             with output.spinner("Shuffling columns") as show:
                 importance = _importances(scorer, tables, repeats, show)
         else:
             notes.append("Importance is left out: it needs a table's columns, or a short vector.")
-    if members[1:]:
-        notes.append(f"Weights: {weights_title(members)}.")
     if scorer.class_weights is not None:
         notes.append(
             "It was trained with class weights, so its probabilities overstate the heavier "
@@ -112,14 +112,17 @@ def explain(
         "notes": notes,
     }
     _add_curves(explanation, found)
-    show_explanation(output, opened.run.folder.shown, explanation)
-    file = opened.run.folder.path / stored.EXPLANATION_FILE
+    folder = opened.run.folder.path
+    if members[1:]:  # The mean's explanation belongs to the sweep, and not to one fold.
+        folder, explanation["shown_with"] = folder.parent, folder.name
+    show_explanation(output, short_path(folder), explanation)
+    file = folder / stored.EXPLANATION_FILE
     try:
         with as_private_as(input_paths(opened.config), file):  # Segment names are data values.
             write_json(file, {**explanation}, durable=False)
     except RunnerError as error:
         warn(f"The explanation isn't stored, so runner report won't show it. {error}")
-    return strict({**explanation, "dir": str(opened.run.folder.path)})
+    return strict({**explanation, "dir": str(folder)})
 
 
 @dataclass
@@ -264,12 +267,6 @@ class _Table(NamedTuple):
     data: ArrayData
     features: dict[str, slice]
 
-    @classmethod
-    def of(cls, trained: Trained, data: Data) -> Self:
-        arrays = as_arrays(data)
-        assert arrays is not None
-        return cls(arrays, _feature_groups(arrays, _input_columns(trained)))
-
     def batch(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(part for part in batches.unpack(self.data.take(rows)) if part is not None)
 
@@ -285,8 +282,9 @@ def _input_columns(trained: Trained) -> Sequence[InputColumn]:
     return (trained.preprocessing.input_columns if trained.preprocessing else None) or []
 
 
-def _feature_groups(data: ArrayData, columns: Sequence[InputColumn]) -> dict[str, slice]:
+def _feature_groups(data: ArrayData, trained: Trained) -> dict[str, slice]:
     """Each column's features. Empty unless a row is one vector."""
+    columns = _input_columns(trained)
     inputs = batches.unpack(data.take(torch.arange(1)))[0]
     if not (isinstance(inputs, torch.Tensor) and inputs.dim() == 2) or inputs.is_sparse:
         return {}

@@ -62,10 +62,9 @@ class Exporter(ABC):
 
     def checked_export(self, opened: Reopened, output: Output) -> dict[str, object]:
         """`export`, unless that would give one fold where `runner predict` averages them."""
-        from runner.inference.averaging import is_averaged, refusal
-        from runner.inference.load import load
+        from runner.inference.averaging import load_members, refusal
 
-        if opened.folds and not self.averages_folds and is_averaged(load(opened)):
+        if opened.folds and not self.averages_folds and len(load_members(opened)) > 1:
             raise refusal(opened, f"The format {self.name} holds only one model.")
         return self.export(opened, output)
 

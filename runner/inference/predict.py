@@ -30,7 +30,7 @@ from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, DataError, UserError
 from runner.experiment.provenance import versions
-from runner.inference.averaging import is_averaged, weights_title
+from runner.inference.averaging import load_members, weights_title, with_folds
 from runner.inference.load import Trained, load
 from runner.inference.output_files import checked_output
 from runner.inference.reopen import Reopened, allowed_by, open_run, reopen
@@ -57,9 +57,8 @@ def predict(
             "End it in .csv, .tsv, .jsonl or .parquet."
         )
     _refuse_unread_options(opened)
-    trained = load(opened)
-    predictor = Predictor(trained, threshold)
-    predictor.average_with(opened.folds)
+    trained, *folds = members = load_members(opened)
+    predictor = Predictor(trained, threshold, folds)
     blocks = predictor.blocks(source, output)
     rows, names = 0, list[str]()
 
@@ -76,10 +75,9 @@ def predict(
         if not rows:
             raise DataError(f"{source} holds nothing to predict.")
     trained.show_notes(output, threshold_unused=threshold is None)
-    averaged = [each.run.folder.path for each in (opened, *opened.folds) if predictor.others]
-    weights = weights_title(predictor.members)
-    lines: dict[str, object] = {"weights": weights, **trained.decision_rows(threshold)}
-    lines |= {"rows": f"{rows:,}", "columns": first_few(names, 8), "file": path}
+    averaged = sorted(each.run.folder.path for each in members) if folds else []
+    lines = {"weights": weights_title(members), **trained.decision_rows(threshold)}
+    lines |= {"rows": f"{rows:,}", "columns": first_few(names, 8), "file": str(path)}
     output.show(settings_table("Predictions", lines))
     return {
         "format": FORMAT,
@@ -103,21 +101,15 @@ class _Answer(NamedTuple):
 class Predictor:
     """A run's preprocessing, model and decoder."""
 
-    def __init__(self, trained: Trained, threshold: float | None = None) -> None:
+    def __init__(
+        self, trained: Trained, threshold: float | None = None, folds: Sequence[Trained] = ()
+    ) -> None:
         _refuse_unread_options(trained.opened)
         reader = trained.file_reader("runner predict")
         self.preprocessing = reader.with_options(**trained.opened.data_options)
         self._trained, self.decoder = trained, trained.make_decoder(threshold)
-        self.others: list[Predictor] = []
+        self.others = [Predictor(fold) for fold in folds]
         """The other folds, whose probabilities or values are averaged with this one's."""
-
-    def average_with(self, folds: Sequence[Reopened]) -> None:
-        if folds and is_averaged(self._trained):
-            self.others = [Predictor(load(fold)) for fold in folds]
-
-    @property
-    def members(self) -> list[Trained]:
-        return [each._trained for each in (self, *self.others)]
 
     def blocks(self, source: Path | Data, output: Output) -> Iterator[Columns]:
         """The predictions for a file, or for rows in memory, a block of rows at a time."""
@@ -219,13 +211,11 @@ class LoadedRun:
     @cached_property
     def _predictor(self) -> Predictor:
         """The predictor is made at first use, since `.model` works for runs that can't predict."""
-        predictor = Predictor(self._trained, self._threshold)
         weights = self._trained.opened.weights
         if not self._new_code:
             versions.require_for_folds(self._folds, weights)
         folds = [reopen(fold, self._overrides, "predict", weights) for fold in self._folds]
-        predictor.average_with(folds)
-        return predictor
+        return Predictor(self._trained, self._threshold, with_folds(self._trained, folds)[1:])
 
     @contextmanager
     def _as_in_training(self) -> Iterator[None]:

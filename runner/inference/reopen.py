@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -133,11 +133,9 @@ def using_run(
             if not new_code:
                 versions.require_for_folds(rest, weights)
             import_modules(imports)
-            opened = reopen(run, overrides, command, weights, config_dir)
-            opened.folds = [reopen(fold, overrides, command, weights, config_dir) for fold in rest]
-            for each in (opened, *opened.folds):
-                each.shared = shared
-            yield opened
+            every = (reopen(each, overrides, command, weights, config_dir) for each in (run, *rest))
+            opened, *others = (replace(each, shared=shared) for each in every)
+            yield replace(opened, folds=others)
 
 
 def open_run(path: Path) -> SavedRun:

@@ -63,7 +63,10 @@ def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
 
 
 def find_folds(name: str) -> list[Path]:
-    """The trials of a cross-validated sweep's best setting. Empty for anything else."""
+    """The trials of a cross-validated sweep's best setting. Empty for anything else.
+
+    The first is the sweep's `best_trial`, which stands for them where there is no mean.
+    """
     from runner.results.entries import SweepEntry
 
     path = locate(name)
@@ -74,7 +77,7 @@ def find_folds(name: str) -> list[Path]:
     trials = [trial for trial in own if trial["value"] is not None]
     if len({str(trial["params"].get("split.fold")) for trial in trials}) < 2:
         return []
-    folders = [Path(trial["dir"]) for trial in trials]
+    folders = sorted((Path(t["dir"]) for t in trials), key=lambda each: each != Path(best["dir"]))
     if gone := [folder.name for folder in folders if not is_run_or_sweep(folder)]:
         findings.fail(
             "missing_folds",

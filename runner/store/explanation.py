@@ -1,7 +1,7 @@
 """explanation.json: what `runner explain` last found. Training never writes it."""
 
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from runner.common.files.json_files import read_json
 from runner.errors import RunnerError
@@ -68,6 +68,8 @@ class Explanation(TypedDict):
     """The threshold with the highest F1."""
     segments: dict[str, list[Segment]]
     notes: list[str]
+    shown_with: NotRequired[str]
+    """For the mean of a sweep's folds: the trial in whose part of the report it appears."""
 
 
 def has_named_columns(run: Path) -> bool:

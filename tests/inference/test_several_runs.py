@@ -107,6 +107,7 @@ def test_eval_and_explain_score_the_mean_that_predict_writes(project, task):
         error = metrics.mean_absolute_error(true, out.prediction)
         assert [found["val/mae"], explained["scores"]["mae"]] == pytest.approx([error] * 2)
     assert explained["importance"]["columns"][0]["column"] == "a"
+    assert list(Path("cv").rglob("explanation.json")) == [Path("cv/explanation.json")]
 
     for command in (runner.evaluate, runner.explain):
         with pytest.raises(UserError, match="val rows are the others' training rows"):
@@ -117,6 +118,14 @@ def test_eval_and_explain_score_the_mean_that_predict_writes(project, task):
         runner.evaluate("cv", ["data.path=new.csv"], save="new", quiet=True)
     with pytest.raises(UserError, match="--raw exports their mean"):
         runner.export("cv", "model.pt2", quiet=True)
+
+
+@pytest.mark.needs("language")
+def test_folds_without_a_mean_stand_for_the_same_one_everywhere(project):
+    project.write("a.txt", "".join(np.random.default_rng(0).choice(list("abc "), 400)))
+    words = ["data=text", "data.path=a.txt", "data.context=8", "model.width=8", "model.depth=1"]
+    project.run("sweep", *words, *SHORT, "sweep.folds=2", "sweep.dir=cv")
+    assert Path(runner.evaluate("cv", quiet=True).dir).samefile(runner.load("cv", quiet=True).dir)
 
 
 def test_the_test_split_and_an_export_stand_for_the_mean(project):
