@@ -12,8 +12,8 @@ def importing(library: str = "torch") -> Iterator[None]:
 
     A process that had torch before it first did this is the user's, and is left alone.
     """
-    is_users = "torch" in sys.modules and not gc.get_freeze_count()
-    if is_users or library in sys.modules or not gc.isenabled():
+    is_needless = library in sys.modules or not gc.isenabled()
+    if is_needless or ("torch" in sys.modules and not gc.get_freeze_count()):  # Counting is slow.
         yield
         return
     gc.disable()

@@ -153,7 +153,8 @@ class FolderExporter(Exporter):
             text = to_json({"format": FORMAT, **usage}) + "\n"
             (folder / "runner.json").write_text(text, "utf-8")
 
-        card = model_card(trained, name, openings[-1], preparer, task, bool(base), _public(usage))
+        public = _usage_lines(usage | dict.fromkeys(usage.keys() & _FROM_ROWS, "see runner.json"))
+        card = model_card(trained, name, openings[-1], preparer, task, bool(base), public)
         (folder / "README.md").write_text(output.hide(card), "utf-8")
         trained.show_notes(output)
         document = {
@@ -268,10 +269,6 @@ def _outputs(
         if is_setting and getattr(model.generation_config, key) != value:
             raise ExportError(f"transformers would generate with another {key} than {value}")
     return outputs_of(model, inputs)
-
-
-def _public(usage: Mapping[str, object]) -> dict[str, object]:
-    return _usage_lines({k: "see runner.json" if k in _FROM_ROWS else v for k, v in usage.items()})
 
 
 def _usage_lines(usage: Mapping[str, object]) -> dict[str, object]:

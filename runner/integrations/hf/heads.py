@@ -95,7 +95,7 @@ class TrainedHead:
         if len(self.labels) == 1 or not inherited.are_most_known(places):
             places, reason = [], "by position"
             if self.labels and count == outputs:
-                if count == 1 or are_ids(names) or are_ids(self.labels) or len(self.labels) == 1:
+                if len(self.labels) == 1 or are_ids(names) or are_ids(self.labels):
                     places = list(range(count))
                 if has_classes:
                     self._write(layer, range(count))

@@ -42,7 +42,7 @@ class TransformersSupport(ModelTransform[None]):
 
 
 def resolve_source(source: str) -> tuple[str, dict[str, str]]:
-    """A folder or a hub name, and the keywords that pin it to what follows an @."""
+    """A folder or a hub name, and the keywords that pin it to a commit, as of what follows an @."""
     if (folder := Path(source).expanduser()).is_dir():
         return str(folder), {}
     if source.startswith(("/", ".", "~")) or (source.count("/") > 1 and "@" not in source):
@@ -136,10 +136,8 @@ def import_transformers() -> ModuleType:
 def import_peft() -> ModuleType:
     """peft imports bitsandbytes, which would download a kernel and run it. It has no setting."""
     if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
-        log, kernels = (
-            logging.getLogger("bitsandbytes.backends.cpu.ops"),
-            sys.modules.get("kernels"),
-        )
+        log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+        kernels = sys.modules.get("kernels")
         sys.modules["kernels"] = None  # type: ignore[assignment]  # Python's way to bar an import.
         log.disabled = True
         try:

@@ -15,8 +15,11 @@ from runner.errors import ConfigError
 from runner.experiment.assembly.transforms import ModelTransform
 from runner.experiment.assembly.warm_start import WarmStart, load_weights
 from runner.integrations.hf import lora
-from runner.integrations.hf.model import from_folder, load_model
+from runner.integrations.hf.hub import base_of
+from runner.integrations.hf.model import FIRST_ADAPTER, from_folder, load_model
 from runner.store.run_folder import RunFolder
+
+_TARGET = f"{load_model.__module__}.load_model"
 
 
 class AcrossAdapters(ModelTransform[None]):
@@ -32,26 +35,37 @@ class AcrossAdapters(ModelTransform[None]):
         theirs, ours = _adapter_shapes(weights), _adapter_shapes(own)
         if not (lora.has_adapter(model) or (theirs and not ours and hasattr(model, "base_model"))):
             return weights
-        trees, base = (old.config or config.shown, config.shown), lora.FrozenBase.of(model)
-        alphas = {lookup(each, "model.lora.alpha", None) or lora.USUAL_ALPHA for each in trees}
-        is_same = theirs == ours and len(alphas) == 1
-        left_out = base.unchanged(model) if base else {}
+        is_built_here = lookup(old.config, "model._target_", None) == _TARGET
+        is_same = theirs == ours and (not is_built_here or _has_same_scale(old, config))
+        left_out = base.unchanged(model) if (base := lora.FrozenBase.of(model)) else {}
         if is_same and left_out.keys().isdisjoint(weights):
             return weights
         if config.settings.trainer.strategy == "fsdp" or getattr(model, "is_quantized", False):
             raise _refusal(old, "FSDP and a quantised model read their base only from model.name")
-        if is_same:
+        if is_same or (theirs and not is_built_here):
             return weights
         if theirs:
             weights = _merged(old, file, config)
             findings.decide("The adapter of init_from is merged into the weights.")
-        names = {key: lora.plain_name(key) for key in own | left_out}
-        _check_ties(old, model, weights)
         if ours:
             findings.decide("A new adapter trains on top of init_from, which this run stores too.")
+        _check_ties(old, model, weights)
+        names = {key: lora.plain_name(key) for key in own | left_out}
         taken = {key: weights[name] for key, name in names.items() if name in weights}
         unused = {key: weights[key] for key in weights.keys() - names.values()}
-        return {key: own[key] for key in own if key in ours or key == lora.KEY} | taken | unused
+        # With the base's entry, the base's own weights would fill any gap unnoticed.
+        new = [*ours, lora.KEY] if base and left_out.keys() <= taken.keys() else ours
+        return {key: own[key] for key in new} | taken | unused
+
+
+def _has_same_scale(old: WarmStart, config: Config) -> bool:
+    """Whether the adapters have one `alpha`. That of an adapter in `model.name` is its own."""
+    trees = old.config, config.shown
+    before, name = (str(lookup(each, "model.name", "")) for each in trees)
+    alphas = {lookup(each, "model.lora.alpha", None) or lora.USUAL_ALPHA for each in trees}
+    if name != before and ((old.folder.pretrained / FIRST_ADAPTER).is_dir() or base_of(name)):
+        return False
+    return len(alphas) == 1
 
 
 def _adapter_shapes(weights: StateDict) -> dict[str, tuple[int, ...]]:
@@ -60,15 +74,14 @@ def _adapter_shapes(weights: StateDict) -> dict[str, tuple[int, ...]]:
 
 def _merged(old: WarmStart, file: Path, config: Config) -> StateDict:
     """The old run's weights with its adapter merged in, under a plain model's names."""
-    if lookup(old.config, "model._target_", None) != f"{load_model.__module__}.load_model":
-        raise _refusal(old, "its adapter differs, and is not from a run of model=hf")
     stored: Batch = lookup(old.config, "model", None)
     given = {key: stored[key] for key in stored.keys() & signature(load_model).parameters}
     given["trust_remote_code"] = config.settings.model.get("trust_remote_code", False)
     given["base"] = config.settings.model.get("base") or given.get("base")
     given |= from_folder(old.folder.pretrained, given)
+    given["task"], given["lora"] = old.fact("task"), lora.Lora(**stored["lora"])
     with rng.fork_rng(0):
-        model = load_model(**given | {"task": old.fact("task"), "lora": lora.Lora(**given["lora"])})
+        model = load_model(**given)
     load_weights(model, file)
     pooling = {key: each for key, each in model.state_dict().items() if key.startswith("pooling.")}
     # Merging in 16 bits would round much of the adapter away.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -93,8 +92,8 @@ def from_folder(folder: Path, arguments: Arguments) -> Arguments:
     # A model's own code stays where it came from.
     place: dict[str, object] = {} if arguments.get("trust_remote_code") else {"name": str(folder)}
     place["kept"] = str(folder)
-    with suppress(OSError, ValueError):  # Loading the config reports any damage.
-        if len(json.loads((folder / "config.json").read_bytes()).get("id2label", ())) == 1:
+    with suppress(ConfigError):  # Loading the config reports any damage.
+        if len(hub.json_of(str(folder), "config.json").get("id2label", ())) == 1:
             place["outputs"] = 1
     if not (_needs_base(arguments) and (folder / BASE_FILE).exists()):
         return place | {"pretrained": False}
@@ -204,8 +203,7 @@ def load_model(
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
 
     if lora is not None:
-        if kept and Path(kept, BASE_FILE).exists():
-            fresh = cast("list[str]", read_json(Path(kept, BASE_FILE)).get("fresh", fresh))
+        fresh = hub.json_of(kept, BASE_FILE).get("fresh", fresh) if kept else fresh
         exact = hub.pinned(source) if pretrained else None
         model = add_adapter(model, lora, kind, fresh, exact, adapter)
     elif adapter:
@@ -319,17 +317,12 @@ def _read(
     auto: type[PreTrainedModel], name: str, options: Keywords, is_base: bool
 ) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the tensors for which the files have nothing that fits."""
+    asked: Keywords = {"ignore_mismatched_sizes": True, "output_loading_info": True}
+    asked["use_kernels"] = None if options["trust_remote_code"] else False  # Code from the hub.
     try:
         source, revision = hub.resolve_source(name)
         with loading_from(name, "model"), hub.reading_lazily():
-            model, report = auto.from_pretrained(
-                source,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                # Kernels are code from the hub.
-                use_kernels=None if options["trust_remote_code"] else False,
-                **options | revision,
-            )
+            model, report = auto.from_pretrained(source, **options | asked | revision)
     except ConfigError as error:
         if not is_base:
             raise
