@@ -103,9 +103,8 @@ def preview(
     with command.reporting(as_json, debug) as report:
         from runner.config import Composer
 
-        composed = Composer(config_dir, config_name).compose(
-            command.with_imports(overrides, imports)
-        )
+        words = command.with_imports(overrides, imports)
+        composed = Composer(config_dir, config_name).compose(words)
         report.output.hide_environment(composed.environment)
         from runner.experiment import preview
 

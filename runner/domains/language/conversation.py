@@ -85,10 +85,8 @@ class Conversation:
 
     def reply(self, line: str, stream: Callable[[str], None] | None) -> str:
         model, decoder = self.trained.model, self.decoder
-        self.history = [
-            *(self.history if self.remembers else ()),
-            {"role": "user", "content": line},
-        ]
+        earlier = self.history if self.remembers else []
+        self.history = [*earlier, {"role": "user", "content": line}]
         if isinstance(decoder, TextDecoder) and hasattr(self.reader, "prompt_ids"):
             result = decoder.task.generator(model, [self._prompt()], stream)
         else:
@@ -119,7 +117,5 @@ def _lines(notes: Output) -> Iterator[str]:
         notes.line("Type a message. /new starts again, and Ctrl-D ends.")
     with suppress(EOFError):
         while True:
-            if line := unicodedata.normalize("NFC", input("> " if is_typed else "")).strip(
-                "\ufeff \t\r"
-            ):
-                yield line
+            if line := input("> " if is_typed else "").strip("\ufeff \t\r"):
+                yield unicodedata.normalize("NFC", line)

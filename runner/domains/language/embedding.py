@@ -97,9 +97,8 @@ class Embedding(Task, SplitEvents):
 
     def similarities(self, queries: Tensor, documents: Tensor) -> Tensor:
         """The logits (Q, D) that `compare` gets, with the index of each query's document."""
-        return SIMILARITIES[self.similarity or "cosine"](queries, documents) * (
-            self.scale or _SCALE
-        )
+        similarity = SIMILARITIES[self.similarity or "cosine"]
+        return similarity(queries, documents) * (self.scale or _SCALE)
 
     def after_step(self, model: nn.Module) -> None:
         super().after_step(model)
@@ -181,7 +180,6 @@ class EmbeddingDecoder(Decoder):
         return {self.main_column: values.tolist()}
 
     def exported(self, output: ModelOutput, predictions: bool) -> dict[str, Tensor]:
-        # In ONNX, the name `embedding` would clash with the value of the first embedding layer.
         return {EMBEDDING: self.task.predict(output)}
 
     def constants(self, predictions: bool) -> dict[str, Json]:

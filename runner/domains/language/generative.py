@@ -150,14 +150,11 @@ class Generative(Task, SplitEvents, ABC):
         scored = tokens.logits, tokens.labels[first], None if by_token is None else by_token[first]
         result = HeldOutResult(value, count, *scored, summed=summed)
         if not model.training:
-            kind = labels.device.type
-            precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+            precision = current_autocast(labels)
             if tokens.later:
-                result.later = partial(
-                    _later_chunks, result.loss, tokens, by_token, precision or None
-                )
+                result.later = partial(_later_chunks, result.loss, tokens, by_token, precision)
             if isinstance(inputs, Mapping):
-                result.texts = partial(self._texts, model, batch, labels, weight, precision or None)
+                result.texts = partial(self._texts, model, batch, labels, weight, precision)
         return result
 
     def _texts(
@@ -166,7 +163,7 @@ class Generative(Task, SplitEvents, ABC):
         batch: Mapping[str, Batch],
         labels: Tensor,
         weight: Tensor | None,
-        precision: torch.dtype | None,
+        precision: torch.autocast,
     ) -> Compared | None:
         prompts, answers = self._prompts_and_answers(batch, labels)
         if not (rows := [row for row, prompt in enumerate(prompts) if prompt and answers[row]]):
@@ -179,7 +176,7 @@ class Generative(Task, SplitEvents, ABC):
                 "generated, which lowers the scores. Set "
                 f"task.generate.max_new_tokens={max(longest, self.longest_answer or 0)}.",
             )
-        with torch.autocast(labels.device.type, precision, enabled=precision is not None):
+        with precision:
             texts = [each.text.strip() for each in self.generator(model, prompts)]
         # A tokenizer may lose characters, so the text as it was given is the better reference.
         wanted = learnt = self.generator.decode(answers)
@@ -286,6 +283,12 @@ def _real_tokens(inputs: Mapping[str, Batch], values: Tensor) -> Rows:
     return [row[real].tolist() for row, real in zip(values.cpu(), mask, strict=True)]
 
 
+def current_autocast(tensor: Tensor) -> torch.autocast:
+    """The autocast that is in force, for work that is done later."""
+    kind = tensor.device.type
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+
+
 def with_routing_loss(loss: Tensor, model: nn.Module, output: ModelOutput) -> Tensor:
     """Add the loss that balances a mixture of experts, if the model gives one."""
     routing = getattr(output, "aux_loss", None)
@@ -305,12 +308,12 @@ def _mean_over_tokens(
 
 
 def _later_chunks(
-    loss: Tensor, tokens: LabelledTokens, weight: Tensor | None, precision: torch.dtype | None
+    loss: Tensor, tokens: LabelledTokens, weight: Tensor | None, precision: torch.autocast
 ) -> Iterator[BatchResult]:
     """What the evaluators get of each chunk after the first."""
     start = len(tokens.logits)
     for states in tokens.later:
-        with torch.autocast(loss.device.type, precision, enabled=precision is not None):
+        with precision:
             logits = tokens.to_logits(states).float()
         own = slice(start, start := start + len(states))
         weights = None if weight is None else weight[own]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.types import Batch, ModelOutput
-from runner.domains.language.generative import CausalLM, HeldOutResult, with_routing_loss
+from runner.domains.language import generative
 from runner.domains.language.reference import Reference
 from runner.domains.language.token_losses import labelled_tokens
 from runner.domains.language.token_rows import NO_LABEL
@@ -35,7 +35,7 @@ class Pairs:
     """The number of tokens in each answer."""
 
 
-class Preference(CausalLM):
+class Preference(generative.CausalLM):
     """DPO, as a mean over the pairs. For a variant, override `pair_losses`.
 
     A batch is a dict of `input_ids`, `attention_mask` and `labels`, each shaped (pairs, 2, tokens)
@@ -88,21 +88,18 @@ class Preference(CausalLM):
         if self._reference.weights is not None:
             reference = self._reference.of(batch)
         elif self.counter is not None and self.counter.step:
-            raise ConfigError(
-                f"{type(self).__name__} has no reference. Its own_hooks must include super()'s."
-            )
+            raise ConfigError(f"{type(self).__name__}.own_hooks must include those of super().")
         elif model.training or self.held_out_rows:
             reference = policy.detach()  # Before training, the model is its own reference.
         else:  # A trial batch needs a loss that depends on the model.
             reference = torch.zeros_like(policy)
         pairs = Pairs(policy, reference, (labels[..., 1:] != NO_LABEL).sum(2))
         loss, count = weighted_mean(self.pair_losses(pairs), weight)
-        loss = with_routing_loss(loss, model, output)
+        loss = generative.with_routing_loss(loss, model, output)
         rewards = self.beta * (policy.detach() - reference)
-        result = HeldOutResult(loss, count, rewards, None, weight)
+        result = generative.HeldOutResult(loss, count, rewards, None, weight)
         if not model.training:
-            chosen, kind = {**batch, **_chosen(batch)}, labels.device.type
-            precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            chosen, precision = {**batch, **_chosen(batch)}, generative.current_autocast(labels)
             result.texts = partial(self._texts, model, chosen, labels[:, 0], weight, precision)
         return result
 

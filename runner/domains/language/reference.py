@@ -5,8 +5,8 @@ later, such as another file's, the initial weights are loaded into the model its
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -130,11 +130,12 @@ class Reference(Hook):
         """Score the unknown pairs in up to `limit` batches. Every process must call this."""
         ranks, device, trainer = loader.options.ranks, loader.options.device, self._starting
         found: list[Scored] = []
-        with ExitStack() as stack, suppress(Interrupted) if trainer else ExitStack():
+        with ExitStack() as stack, suppress(Interrupted) if trainer else nullcontext():
             stack.enter_context(loader.keeping_position())
             stack.enter_context(rng.fork_rng(0, device))
             batches = (batch for batch, _ in islice(loader.micro_batches(epoch, start), limit))
-            blocks = _blocks(each for each in batches if self._places(_keys_of(each)) is None)
+            unknown = (each for each in batches if self._places(_keys_of(each)) is None)
+            blocks = iter(lambda: list(islice(unknown, _BLOCK)), [])
             if first := next(blocks, None):
                 if trainer is None or trainer.counter.step:
                     stack.enter_context(self._initial_weights_in(model))
@@ -207,12 +208,8 @@ def _keys_of(batch: Batch) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<i8")
 
 
-def _blocks(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-    return iter(lambda: list(islice(batches, _BLOCK)), [])
-
-
 def _through_cache(
-    block: list[Batch], compute: Callable[[Batch], np.ndarray], setup: Iterable[str]
+    block: list[Batch], compute: Callable[[Batch], np.ndarray], setup: list[str]
 ) -> list[Scored]:
     """Score the batches, unless another run has, such as a trial of the same sweep.
 
@@ -227,7 +224,7 @@ def _through_cache(
         values = [probe if batch is longest else compute(batch) for batch in block]
         return {"values": np.concatenate(values)}, None
 
-    key = {"setup": list(setup), "pairs": short_digest(keys), "probe": short_digest(probe)}
+    key = {"setup": setup, "pairs": short_digest(keys), "probe": short_digest(probe)}
     values = np.array(cached("reference", key, prepare)[0]["values"])
     return list(zip(keys, np.split(values, np.cumsum(list(map(len, keys)))[:-1]), strict=True))
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 from os.path import commonprefix
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
@@ -94,6 +94,24 @@ def _with_function(call: Record, **changes: Json) -> Record:
     return call | {"function": changed} if "function" in call else changed
 
 
+def _with_ids(messages: Chat) -> Iterator[Record]:
+    """Number the calls, as Mistral wants them. A result finds its call by id, name or order."""
+    ids, waiting = (f"call{number:05}" for number in count(1)), dict[str, Record]()
+    for message in messages:
+        if calls := calls_of(message):
+            waiting = {next(ids): call for call in calls}
+            yield message | {"tool_calls": [call | {"id": new} for new, call in waiting.items()]}
+        elif message["role"] == "tool" and waiting:
+            old, name = message.get("tool_call_id", ""), message.get("name")
+            by_id = [new for new, call in waiting.items() if call.get("id") == old]
+            by_name = [new for new, call in waiting.items() if function_of(call)["name"] == name]
+            own = [*by_id, *by_name, *waiting][0]
+            waiting = {new: call for new, call in waiting.items() if new != own} or waiting
+            yield message | {"tool_call_id": own}
+        else:
+            yield message
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.tokenizer = tokenizer
@@ -127,17 +145,19 @@ class ChatTemplate:
             text = self.tokenizer.apply_chat_template(chat.messages, **given)
         except Exception as error:  # A template may raise anything, for roles out of turn, say.
             raise DataError(f"the chat template refuses this chat: {error}") from None
-        return cast(str, text)
+        return str(text)
 
     @cached_property
     def closes_replies(self) -> bool:
         """Whether anything follows a reply, from which a model can learn to stop."""
-        text = self._probe({"role": "assistant", "content": "Reply0"})
-        return not text.rstrip().endswith("Reply0")
+        return not self._probe({"role": "assistant", "content": "R0"}).rstrip().endswith("R0")
 
     def _probe(self, *messages: Record, tool: Record | None = None) -> str:
+        return self._text_if_taken(Conversation([_QUESTION, *messages], [tool] if tool else []))
+
+    def _text_if_taken(self, chat: Conversation) -> str:
         with suppress(DataError):
-            return self.render(Conversation([_QUESTION, *messages], [tool] if tool else []))
+            return self.render(chat)
         return ""
 
     @cached_property
@@ -165,20 +185,26 @@ class ChatTemplate:
 
     @cached_property
     def _takes_bare_tools(self) -> bool:
-        parameters: Record = {"type": "object", "properties": {}}
-        return "Tool0" in self._probe(
-            tool={"name": "Tool0", "description": "?", "parameters": parameters}
-        )
+        schema: Record = {"type": "object", "properties": {}}
+        tool: Record = {"name": "Tool0", "description": "?", "parameters": schema}
+        return "Tool0" in self._probe(tool=tool)
 
     def _adapted(self, chat: Conversation) -> Conversation:
-        """The chat with its tools and arguments in a form that the template writes rightly."""
+        """The chat with its tools, arguments and ids in a form that the template writes rightly."""
         tools, messages = chat.tools, list(chat.messages)
         if any("name" in tool for tool in tools) and not self._takes_bare_tools:
             tools = [{"type": "function", "function": function_of(tool)} for tool in tools]
         for number, message in enumerate(messages):
             if calls := calls_of(message):
                 messages[number] = message | {"tool_calls": list(map(self._adapted_call, calls))}
-        return replace(chat, messages=messages, tools=tools)
+        chat = replace(chat, messages=messages, tools=tools)
+        if not (calls := [call for message in messages for call in calls_of(message)]):
+            return chat
+        numbered = replace(chat, messages=list(_with_ids(messages)))
+        # A template that doesn't write the ids may still need them, to name each result's tool.
+        if not any("id" in c for c in calls) and "call00001" not in self._text_if_taken(numbered):
+            return numbered
+        return chat if self._text_if_taken(chat) else numbered
 
     def _adapted_call(self, call: Record) -> Record:
         given = function_of(call).get("arguments", {})
@@ -226,10 +252,8 @@ class _MarkedChat:
         self._chat = Conversation(self._messages, tools + chat.tools[1:], chat.options)
         self.text = render(self._chat, for_reply)
         self._places: dict[str, list[int]] = defaultdict(list)
-        self._all_places: list[int] = []
         for found in self.mark.finditer(self.text):
             self._places[found[0]].append(found.end())
-            self._all_places.append(found.end())
 
     def _new_mark(self, meaning: str, own: list[str], key: object = None) -> str:
         number = len(self._marks)
@@ -250,20 +274,17 @@ class _MarkedChat:
         # Some templates find the last question by comparing messages, so equal ones stay equal.
         opens_turn = not self._messages or self._messages[-1]["role"] not in ("user", "tool")
         keys = [key for key in _REASONING_KEYS if isinstance(message.get(key), str)][:1]
-        for key in (*keys, "content") if role not in self._spared else ():
+        for key in (*keys, "content"):
             text = str(message[key])
             start, end = _core(text)
-            if start >= end:
+            if start >= end or role in self._spared:
                 continue
             whole = "the text beside a tool call" if calls else f"a message of the {role}"
             whole = whole if key == "content" else "the reasoning"
             opening = "the reasoning" if "</think>" in text[start:] else whole
-            first, last = (
-                self._new_mark(
-                    meaning, own, (side, text) if opens_turn and role == "user" else None
-                )
-                for side, meaning in enumerate((opening, whole))
-            )
+            is_question = opens_turn and role == "user"
+            first = self._new_mark(opening, own, is_question and (0, text))
+            last = self._new_mark(whole, own, is_question and (1, text))
             marked[key] = f"{text[:start]}{first}{text[start:end]}{last}{text[end:]}"
         if calls:
             marked["tool_calls"] = [self._named(call, "a tool call", own) for call in calls]
@@ -288,7 +309,7 @@ class _MarkedChat:
 
     def dropped(self) -> list[str]:
         missing = {mark for mark in self._meanings if mark not in self._places}
-        for number, before in self._turns() if missing else ():
+        for number, before in self._turns():
             own = set(self._own[number])
             # Models are meant to see past replies without their reasoning.
             if own & missing and not own <= missing:
@@ -308,7 +329,8 @@ class _MarkedChat:
             if any(self._own[number : number + 2]):  # Empty messages are measured from earlier.
                 floor = found[0][0]
             spans += found if self._messages[number].get("weight", 1) else []
-        edges = [at - self._width * bisect_right(self._all_places, at) for at in chain(*spans)]
+        places = sorted(chain(*self._places.values()))
+        edges = [at - self._width * bisect_right(places, at) for at in chain(*spans)]
         if edges != sorted(edges):
             raise DataError(_UNCLEAR)
         return list(zip(edges[::2], edges[1::2], strict=True))

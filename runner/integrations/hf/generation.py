@@ -160,10 +160,8 @@ class Generator:
         return found | self.options
 
     def settings(self, model: PreTrainedModel) -> GenerationConfig:
-        own, settings = (
-            model.generation_config,
-            import_extra("transformers", "hf").GenerationConfig(),
-        )
+        own = model.generation_config
+        settings = import_extra("transformers", "hf").GenerationConfig()
         ids = {name: getattr(own, name) for name in _INHERITED}
         if [own.forced_bos_token_id] == self._around_answer[:1]:  # Answers were trained with it.
             ids["forced_bos_token_id"] = own.forced_bos_token_id
@@ -187,9 +185,7 @@ class Generator:
         mask = pad(list(map(torch.ones_like, rows)), True, 0, side).to(model.device)
         more = {"tokenizer": self.tokenizer} if settings.stop_strings else {}
         if stream and (settings.num_beams or 1) == 1 and not self._reply_end.text:
-            more["streamer"] = _Streamer(
-                lambda tokens: stream(self.decode([tokens])[0].rstrip("\ufffd"))
-            )
+            more["streamer"] = _Streamer(lambda new: stream(self.decode([new])[0].rstrip("\ufffd")))
         if common:
             start = ids.new_tensor([prompts[0][:common]])
             with torch.no_grad():

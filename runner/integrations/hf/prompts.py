@@ -112,10 +112,8 @@ class Encoder:
         if characters.isdisjoint(self._unknown) and characters.isdisjoint(self._dropped):
             return ""
         # A character that is unknown by itself may be known within a word.
-        encoded, unknown = (
-            self._backend.encode(text, None, False, False),
-            self.tokenizer.unk_token_id,
-        )
+        encoded = self._backend.encode(text, None, False, False)
+        unknown = self.tokenizer.unk_token_id
         tokens = zip(encoded.ids, encoded.offsets, strict=True)
         parts = [text[start:end].strip() for each, (start, end) in tokens if each == unknown]
         parts = [part for part in parts if part != self.tokenizer.unk_token]

@@ -5,6 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import tokenizers
@@ -214,6 +215,56 @@ def test_a_result_inside_the_assistants_turn_is_not_learnt(load):
     assert "pier" in learnt and "One moment" in learnt and "14:05" not in learnt
 
 
+@pytest.mark.parametrize("name", ["mistral_nemo", "gemma4"])
+@pytest.mark.parametrize("key", [None, "name", "tool_call_id"])
+def test_calls_and_results_get_the_ids_that_a_template_needs(load, name, key):
+    tools = ["tide", "wind"]
+    order = tools[::-1] if key else tools
+    calls = [{"name": tool, "arguments": {"pier": 3}} for tool in tools]
+    ids = {"tide": "call00001", "wind": "call00002"}
+    numbered = [call(tool, pier=3) | {"id": ids[tool]} for tool in tools]
+    if key == "tool_call_id":  # OpenAI's are too long for Mistral.
+        calls = [each | {"id": f"call_of_the_{each['name']}"} for each in calls]
+    links = {"name": "{}", "tool_call_id": "call_of_the_{}"}
+    results = [
+        say("tool", tool) | ({key: links[key].format(tool)} if key else {}) for tool in order
+    ]
+    chat = [ASK, say("assistant", "", tool_calls=calls), *results, REPLY]
+    [(text, _)] = load([{"messages": chat}], template=trl_template(name))
+    results = [say("tool", tool, tool_call_id=ids[tool]) for tool in order]
+    assert text == load.rendered([ASK, say("assistant", "", tool_calls=numbered), *results, REPLY])
+
+
+def test_lists_read_as_numpy_prints_them():
+    from runner.domains.language.from_tables.chats import parsed
+
+    texts = ["it's", "a \"b\" 'c' {d} {e}", "array(1, dtype=x)\n"]
+    assert parsed(str(np.array(texts, object))) == parsed(str(texts)) == texts
+    calling = CALLING[1] | {"tool_calls": np.array(CALLING[1]["tool_calls"] * 2)}
+    wanted = [ASK, CALLING[1] | {"tool_calls": CALLING[1]["tool_calls"] * 2}]
+    assert parsed(str(np.array([ASK, calling]))) == wanted
+
+
+def test_a_plain_answer_gains_no_space_and_no_second_end(load, tiny):
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: n for n, c in enumerate("▁\nab<end>")}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()  # As SentencePiece does.
+    backend.decoder = tokenizers.decoders.Metaspace()
+    tiny("gpt2")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    tokenizer.save_pretrained("gpt2")
+    rows = [{"q": "a", "a": "b"}, {"q": "a", "a": "b<end>"}]
+    assert load(rows, "a", prompt="q", pretrained="gpt2") == [("a\nb<end>", "b<end>")] * 2
+
+
+def test_a_training_file_that_also_validates_is_reported_once(load):
+    rows = [{"q": "why", "a": "fee"}, {"q": "", "a": "fee"}]
+    with findings.recording() as found:
+        load(rows, "a", prompt="q", val_path="d.jsonl", split={})
+    assert [check for check, _ in found if check] == ["missing_prompt"]
+
+
 def test_arguments_are_text_for_a_template_that_wants_that(load):
     template = TEMPLATE.replace("c.function | tojson", "c.function.name + c.function.arguments")
     [(_, learnt)] = load([{"messages": CALLING[:2]}], template=template)
@@ -341,9 +392,9 @@ def test_a_learnt_tool_call_matches_its_reference(project, tiny, train, predict)
     found = train(
         *words,
         "optimizer.lr=1e-2",
-        "trainer.epochs=150",
-        "hooks.evaluate.every=150",
-        "hooks.checkpoint.every=150",
+        "trainer.epochs=80",
+        "hooks.evaluate.every=80",
+        "hooks.checkpoint.every=80",
     )
     assert found.metrics["val/exact_match"] == 1
     assert predict("d.jsonl")[0]["prediction"] == CALLED.removesuffix("<|end|>\n")

@@ -309,6 +309,26 @@ def test_a_row_without_a_preference_is_refused_or_dropped(tiny, rows, layout, ch
     assert len(read(missing_target="drop", split={"val": 0}).train) == len(rows) - 1
 
 
+def test_a_rows_history_is_no_part_of_its_answers(tiny, rows):
+    tiny("llama", chat=True)
+    write("pairs.jsonl", [rows[0] | {"history": [["why", "fee"]]}])
+    splits = read(split={"val": 0})
+    learnt = [
+        splits.preprocessing.encoder.text(t[t >= 0].tolist()) for t in splits.train[0]["labels"]
+    ]
+    assert learnt == ["card help<|end|>\n", "bank<|end|>\n"]
+
+
+def test_a_cut_leaves_answers_of_several_turns_the_same_prompt(tiny, rows):
+    tiny("llama", chat=True)
+    chosen = [turn("assistant", "fee"), turn("user", "why"), turn("assistant", "card")]
+    write("pairs.jsonl", [{"prompt": "my card " * 50, "chosen": chosen, "rejected": "bank"}])
+    splits = read(split={"val": 0}, max_length=60)
+    chosen, rejected = splits.preprocessing.show_row(splits.train[0]).values()
+    assert chosen[0] == rejected[0]
+    assert [each.text for each in chosen if each.learnt] == ["fee<|end|>\n", "card<|end|>\n"]
+
+
 def test_a_prompt_that_is_not_named_is_asked_for(tiny, rows):
     tiny("llama")
     write("pairs.jsonl", [{"question": row.pop("prompt"), **row} for row in rows])

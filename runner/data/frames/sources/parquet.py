@@ -105,9 +105,7 @@ def _as_written(cells: pa.Array) -> list[object]:
     """
     kind = cells.type
     if pa.types.is_struct(kind):
-        fields = list(
-            zip((each.name for each in kind), map(_as_written, cells.flatten()), strict=True)
-        )
+        fields = [(kind[n].name, _as_written(own)) for n, own in enumerate(cells.flatten())]
         return [
             {key: own[row] for key, own in fields if own[row] is not None} if is_valid else None
             for row, is_valid in enumerate(cells.is_valid().to_pylist())

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -28,6 +29,10 @@ _ROLE_ALIASES = {
 }
 _KEY_ALIASES = {"from": "role", "value": "content", "train": "weight", "loss": "weight"}
 _NOTHING = ("", "[]", "{}", "null")
+_PRINTED = re.compile(
+    r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[}\]])(\s+(?=['"{[]))?|array(?=\()|,\s*dtype=\w+"""
+)
+"""An item's end, with any gap before the next, or what NumPy prints around an array."""
 _EXAMPLE_CHAT = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 
@@ -73,7 +78,7 @@ def _as_objects(frame: Frame, names: list[str], prefix: int) -> Strings:
         whole: Record = {}
         for name, cell in zip(names, cells, strict=True):
             if cell:
-                assign(whole, tuple(name[prefix:].split(".")), _parsed(cell))
+                assign(whole, tuple(name[prefix:].split(".")), parsed(cell))
         objects.append(json.dumps(whole))
     return Strings.of(from_strings(objects), np.arange(len(frame)))
 
@@ -83,20 +88,20 @@ def _functions_as_tools(cell: str) -> str:
     return json.dumps(tools, ensure_ascii=False) if tools else cell
 
 
-def _parsed(value: Json) -> Json:
-    """What a text holds as JSON, or as the Python that pandas writes. Otherwise, the value."""
+def parsed(value: Json) -> Json:
+    """What a text holds as JSON, or as pandas prints a list or array. Otherwise, the value."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+            python = _PRINTED.sub(lambda m: (m[1] or "") + ("," if m[2] else ""), value.strip())
+            return json.loads(json.dumps(ast.literal_eval(python)))
     return value
 
 
 def _objects(value: Json) -> list[Record] | None:
     """A list of objects, or one. The list and each object may be JSON text. None for all else."""
-    parsed = _parsed(value)
-    items = list(map(_parsed, parsed)) if isinstance(parsed, list) else [parsed]
+    items = list(map(parsed, whole)) if isinstance(whole := parsed(value), list) else [whole]
     objects = [each for each in items if isinstance(each, dict)]
     return objects if len(objects) == len(items) else None
 
@@ -139,11 +144,9 @@ def _message(given: Record) -> Record:
     elif isinstance(content, int | float) or (role == "tool" and isinstance(content, list | dict)):
         content = json.dumps(content, ensure_ascii=False)
     if not isinstance(content, str) and not (content is None and calls):
-        raise DataError(
-            f"a message of the {role} has no text, or more than text, as its `content`."
-        )
+        raise DataError(f"a message of the {role} has no text, or more than text, in `content`.")
     if role == "assistant" and "weight" in message:
-        if (weight := _parsed(message["weight"])) not in (0, 1):
+        if (weight := parsed(message["weight"])) not in (0, 1):
             raise DataError(f"a reply's `weight` must be 0 or 1, not {show(str(weight))}.")
         message["weight"] = weight
     return {**message, "role": role, "content": content or ""}
@@ -171,9 +174,7 @@ def joined(prompt: Chat, answer: Chat) -> Chat:
             is_in_place = said[len(prompt) - 1 : len(prompt)] == [last]
             end = len(prompt) if is_in_place else said.index(last) + 1
             prompt, answer = max(prompt, answer[:end], key=len), answer[end:]
-    return [
-        each | {"weight": 0} if each["role"] == "assistant" else each for each in prompt
-    ] + answer
+    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt] + answer
 
 
 def has_prompt(messages: Chat) -> bool:
@@ -191,7 +192,7 @@ def read_history(cell: str) -> Chat:
     """A row's earlier turns, which are messages, or pairs of a prompt and an answer."""
     if is_chat(cell):
         return read_chat(cell)
-    pairs, earlier = _parsed(cell), list[Record]()
+    pairs, earlier = parsed(cell), list[Record]()
     for pair in pairs if isinstance(pairs, list) else [None]:
         if not (isinstance(pair, list) and list(map(type, pair)) == [str, str]):
             raise _misfit("history", cell, "a list of [prompt, answer] pairs")
@@ -211,7 +212,7 @@ def in_context(messages: Chat, cells: Mapping[str, str]) -> Conversation:
         messages = [{"role": "system", "content": system}, *rest]
     if (tools := _objects(cells.get("tools") or [])) is None:
         raise _misfit("tools", cells["tools"], "a list of tools' descriptions, in JSON")
-    if not isinstance(options := _parsed(cells.get(OPTIONS) or {}), dict):
+    if not isinstance(options := parsed(cells.get(OPTIONS) or {}), dict):
         raise _misfit(OPTIONS, cells[OPTIONS], "a JSON object")
     return Conversation(messages, tools, options)
 

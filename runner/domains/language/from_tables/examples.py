@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -38,10 +39,14 @@ class Answered(NamedTuple):
 class Examples:
     """Encodes a frame's rows, and counts what it has to cut, and what the model wouldn't get."""
 
+    learns_history = True
+
     def __init__(self, wording: Wording, encoder: Encoder, frame: Frame) -> None:
         self.wording, self.encoder, self.frame = wording, encoder, frame
         self.longest = 0
         """The length of the longest answer so far, in tokens."""
+        self.left_out = np.zeros(len(frame), bool)
+        """The rows for which a subclass has made no example."""
         self._lengths: list[tuple[int, int]] = []
         self._cut: dict[str, list[int]] = {"prompt": [], "answer": []}
         self._first: Example | None = None
@@ -87,28 +92,36 @@ class Examples:
                 if len(ids) > most:
                     self._cut["answer"].append(row)
                 self.longest = max(self.longest, len(ids[:most]))
-                yield (
-                    row,
-                    {"input_ids": prompt, "labels": ids[:most], "answer": answer.strip().encode()},
-                )
+                text = answer.strip().encode()
+                yield row, {"input_ids": prompt, "labels": ids[:most], "answer": text}
         else:
             for row, whole in zip(rows, self.answered(rows, self.wording.answer), strict=True):
                 yield row, self.cut_to_fit(row, whole)[0]
 
     def answered(self, rows: np.ndarray, column: str) -> Iterator[Answered]:
         """Each row's prompt with its answer in `column`, uncut. Either may be text or messages."""
-        encoder, answers = self.encoder, self.cells(column, rows)
+        answers = self.cells(column, rows)
         if not self.wording.chat:
             self._check_plain(rows, answers, "answer", [column])
-            pairs = zip(self._whole_prompts(rows), encoder.bare(answers), answers, strict=True)
-            for prompt, ids, answer in pairs:
-                learnt = [False] * len(prompt) + [True] * (len(ids) + 1)
-                yield Answered([*prompt, *ids, encoder.end], learnt, answer)
+            yield from self._plain_answered(self._prompt_texts(rows), answers)
             return
         for row, cells, answer in zip(rows, self._prompt_cells(rows), answers, strict=True):
             with self._errors_at(row):
                 whole = self._answered(row, self._conversation(row, cells, answer))
             yield whole
+
+    def _plain_answered(self, texts: list[str], answers: list[str]) -> Iterator[Answered]:
+        encoder, wording = self.encoder, self.wording
+        prompts = wording.encode_prompts(encoder, texts)
+        wholes = wording.encode_prompts(encoder, list(map(add, texts, answers)))
+        for prompt, whole, answer in zip(prompts, wholes, answers, strict=True):
+            # Alone, an answer may gain a leading space. Joined, it may merge with the prompt's end.
+            if not (wording.verbatim and whole[: len(prompt)] == prompt):
+                whole = prompt + encoder.bare([answer])[0]
+            if wording.verbatim and whole[len(prompt) :][-1:] == [encoder.end]:
+                whole, answer = whole[:-1], answer.removesuffix(encoder.text(whole[-1:]))
+            learnt = [place >= len(prompt) for place in range(len(whole) + 1)]
+            yield Answered([*whole, encoder.end], learnt, answer)
 
     def _answered(self, row: int, chat: Conversation) -> Answered:
         encoder, messages = self.encoder, chat.messages
@@ -135,7 +148,8 @@ class Examples:
             edges = np.flatnonzero(np.diff(whole.learnt, prepend=False, append=False))
             if not len(edges):
                 raise self.frame.error(row, "the answer has no tokens.")
-            spans.append((int(edges[-2]), int(edges[-1])))
+            # The answers of a pair may have several replies, and only their prompt is alike.
+            spans.append((int(edges[-2 if len(wholes) == 1 else 0]), int(edges[-1])))
         kept = [min(end - start, max(most - start, most // 2)) for start, end in spans]
         room = most - max(kept)
         if any(length < end - start for length, (start, end) in zip(kept, spans, strict=True)):
@@ -145,9 +159,7 @@ class Examples:
         self.longest = max(self.longest, *kept)
         examples: list[Example] = []
         for (ids, learnt, answer), (start, _), length in zip(wholes, spans, kept, strict=True):
-            labels = [
-                each if counts else NO_LABEL for each, counts in zip(ids, learnt, strict=True)
-            ]
+            labels = np.where(learnt, ids, NO_LABEL).tolist()
             end = len(ids) if self.wording.verbatim and len(ids) <= most else start + length
             seam = start - (room - room // 2)
             loses_turns = self.wording.verbatim and start > room and any(learnt[:seam])
@@ -162,12 +174,12 @@ class Examples:
     def prompts(self, rows: np.ndarray, longest_answer: int = 0) -> list[list[int]]:
         """The ids of each row's prompt, cut to leave room for the answer."""
         most = self.wording.room_for_prompt(longest_answer)
-        prompts = self._whole_prompts(rows)
+        prompts = self.wording.encode_prompts(self.encoder, self._prompt_texts(rows))
         self._cut["prompt"] += [r for r, ids in zip(rows, prompts, strict=True) if len(ids) > most]
         return [without_middle(ids, most) for ids in prompts]
 
-    def _whole_prompts(self, rows: np.ndarray) -> list[list[int]]:
-        encoder, wording, texts = self.encoder, self.wording, []
+    def _prompt_texts(self, rows: np.ndarray) -> list[str]:
+        wording, texts = self.wording, []
         for row, cells in zip(rows, self._prompt_cells(rows), strict=True):
             if not wording.chat:
                 texts.append(wording.format_prompt(cells) if wording.prompt else cells[0])
@@ -178,10 +190,9 @@ class Examples:
                 if wording.form == "chats" and chat.messages[-1]["role"] == "assistant":
                     chat.messages.pop()
                 texts.append(self._write(row, chat, for_reply=True)[0])
-        if wording.chat:
-            return encoder.bare(texts)
-        self._check_plain(rows, texts, "prompt", wording.prompt)
-        return wording.plain_prompts(encoder, texts)
+        if not wording.chat:
+            self._check_plain(rows, texts, "prompt", wording.prompt)
+        return texts
 
     def _prompt_cells(self, rows: np.ndarray) -> Iterator[tuple[str, ...]]:
         return zip(*(self.cells(name, rows) for name in self.wording.inputs), strict=True)
@@ -204,7 +215,10 @@ class Examples:
             messages = chats.joined(messages, reply)
         if history := cells.get("history"):
             opening = int(bool(chats.system_prompt(messages)))
-            messages[opening:opening] = wording.worded(chats.read_history(history))
+            earlier = wording.worded(chats.read_history(history))
+            if not self.learns_history:
+                earlier = chats.joined(earlier, [])
+            messages[opening:opening] = earlier
         for key in {*wording.filled, *(wording.shared if is_typed else ())} - cells.keys():
             if key == "system" and chats.system_prompt(messages):
                 continue
@@ -234,19 +248,18 @@ class Examples:
     def _require_prompt(self, row: int, has_prompt: bool) -> None:
         # In a file of prompts, an empty line stands for itself, but an absent key is a mistake.
         is_labelled = self.wording.prompt and self.wording.answer in self.frame.columns
-        if not has_prompt and (
-            is_labelled or self.wording.form == "chats" or self.frame.source.sparse
-        ):
+        is_needed = is_labelled or self.wording.form == "chats" or self.frame.source.sparse
+        if is_needed and not has_prompt:
             problem = f"there is no prompt in {show_all(self.wording.inputs)}"
             self._faults["missing_prompt", f"{problem}. Fill it in, or remove such rows."].add(row)
 
     def _check_plain(self, rows: np.ndarray, texts: list[str], part: str, names: list[str]) -> None:
         """Check texts that go through no chat template. They come from the columns `names`."""
+        context = self._context if part == "prompt" else {}
         has_lists = not self.frame.source.lists.isdisjoint(names)
         for row, text in zip(rows, texts, strict=True):
             self._count_lost(row, text, part)
-            unused = [key for key, column in self._context.items() if column.at(row)]
-            for key in unused if part == "prompt" else ():
+            for key in (key for key, column in context.items() if column.at(row)):
                 name = self.wording.context[key]
                 problem = f"{show(name)} needs a chat template, and none is used"
                 fix = f"Add the column to data.prompt, or ignore it with data.{key}=false."
@@ -282,10 +295,8 @@ class Examples:
         """Report what the model doesn't get of the rows so far."""
         source, total = self.frame.source, len(self.frame)
         for (check, problem), rows in self._faults.items():
-            first = source.place(self.frame.lines[min(rows)])
-            source.fail(
-                check, f"In {counted(len(rows), 'row')} of {total:,}, from {first}, {problem}"
-            )
+            share = f"{counted(len(rows), 'row')} of {total:,}"
+            source.fail(check, f"In {share}, from {self._first_of(rows)}, {problem}")
         for part, lost in self._lost.items():
             if not lost:
                 continue
@@ -293,7 +304,7 @@ class Examples:
             problem = (
                 f"The tokenizer can't write {show_all([c for c, _ in characters.most_common()])}, "
                 f"which are unknown or left out in {counted(len(lost), part)} of {total:,}. The "
-                f"first is on {source.place(self.frame.lines[min(lost)])}."
+                f"first is on {self._first_of(lost)}."
             )
             # A model can read past a stray character, but can never write one.
             is_much = 4 * len(lost) > total or 100 * characters.total() > self._characters[part]
@@ -303,10 +314,11 @@ class Examples:
             else:
                 source.decide(problem)
         if self._adds_end:
-            findings.decide(
-                "The chat template closes no reply, so the end token is added to each row."
-            )
+            findings.decide("The chat template closes no reply, so each row gets the end token.")
         self._check_cuts()
+
+    def _first_of(self, rows: Iterable[int]) -> str:
+        return self.frame.source.place(self.frame.lines[min(rows)])
 
     def _check_cuts(self) -> None:
         """Report the cuts. Cutting most answers always fails: the model wouldn't learn to stop."""
@@ -316,8 +328,7 @@ class Examples:
                 continue
             problem = (
                 f"Cut the {lost} from {counted(len(rows), part)} of {total:,}, to fit in "
-                f"{wording.max_length:,} tokens. The first is on "
-                f"{source.place(self.frame.lines[min(rows)])}."
+                f"{wording.max_length:,} tokens. The first is on {self._first_of(rows)}."
             )
             is_known = part == "prompt" and wording.may_cut
             if is_known or not 2 * len(rows) > total >= _ENOUGH_ROWS:

@@ -1,69 +1,58 @@
 """A table's queries with their documents and hard negatives, for `task=embedding`."""
 
-import ast
 import hashlib
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from itertools import takewhile
+from dataclasses import dataclass, replace
+from itertools import chain, repeat, takewhile
 from operator import eq
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import Self
 from unicodedata import normalize
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
+from runner.common import findings
 from runner.common.arguments import one_of
-from runner.common.types import Batch, Data, Sample
+from runner.common.types import Batch, Sample
 from runner.common.words import counted
-from runner.data.cache import Prepared, cached
-from runner.data.frames.dialect import Dialect, as_name, as_names
+from runner.data.frames.dialect import as_name, as_names
 from runner.data.frames.frame import Frame, read_strings
 from runner.data.frames.names import show, show_all
 from runner.data.frames.sources import open_source, open_texts
 from runner.data.frames.sources.base import Source, match_columns, name_by_position
-from runner.data.frames.sources.files import table_files
 from runner.data.leaks import MOST_SHARED
-from runner.data.preprocessing import Description, Inputs
+from runner.data.preprocessing import Inputs
 from runner.data.shown import ShownRow
 from runner.data.splits import Splits
+from runner.domains.language.from_tables.chats import parsed
+from runner.domains.language.from_tables.reading import Tables, TableTokenising, encoder_for
 from runner.domains.language.retrieval import NO_TEXT
-from runner.domains.language.token_rows import Arrays, RowWriter, Tokenising, digest_of, padded
-from runner.domains.tables.reader.leaks import check_shared_groups
-from runner.domains.tables.reader.options import POLICIES, Names, Policy, Roles, Table
+from runner.domains.language.token_rows import Arrays, RowWriter, TokenRows, padded
+from runner.domains.tables.reader.options import Names, Roles, Table
 from runner.domains.tables.reader.splitting import split_rows
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.pooling import TextSettings
 from runner.integrations.hf.processors import keeps_processor
-from runner.integrations.hf.prompts import Chat, Encoder
+from runner.integrations.hf.prompts import Chat
 
-VERSION = 1
-"""Raise this whenever the same file and settings would be prepared differently."""
 ROLES = ("query", "document")
 _TEXTS_AT_A_TIME, _ENOUGH_TEXTS, _NO_LIMIT = 2048, 10, 2**20
+_EMPTY_LIST = re.compile(r"""^\[[\s,'"]*\]$""")
 
 
-class _Metadata(TypedDict):
-    description: Description
-
-
-class Pairs(Dataset[Sample]):
+class Pairs(TokenRows):
     """Rows as `Embedding` takes them. Each distinct text is stored once, and rows point to it."""
 
     def __init__(self, arrays: Arrays, split: str, pad: int) -> None:
-        names = ("rows", "labels", "ids", "ids.ends")
-        self.rows, self.labels, self.ids, ends = (arrays[f"{split}/{name}"] for name in names)
-        self.starts, self.lengths, self.pad = np.append(0, ends), np.diff(ends, prepend=0), pad
+        super().__init__(arrays, split, pad)
+        self.rows, self.labels, self.ids = (self.arrays[name] for name in ("rows", "labels", "ids"))
+        self.starts = np.append(0, self.arrays["ids.ends"])
+        self.lengths = np.diff(self.starts)
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    def __getitem__(self, row: int) -> Sample:
-        return self.__getitems__([row])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Sample]:
         texts = self.rows[list(rows)]
@@ -85,36 +74,46 @@ class Pairs(Dataset[Sample]):
 
 
 @dataclass
-class PairPreprocessing(Tokenising):
+class PairPreprocessing(TableTokenising):
     """Tokenises queries and documents as those of the training file were."""
 
     kind = "pairs"
+    rows_type = Pairs
 
     columns: list[str]
     """The columns of the queries, of the documents, and of any negatives."""
-    header: list[str]
-    """Every column of the training file."""
     text: TextSettings
     may_cut: bool
     """Whether most texts may be cut, because the user chose the length or allowed it."""
-    missing_target: Policy
-    dialect: Dialect
     embed: str | None
     """Whether new texts are queries or documents. With None, their column's name tells."""
 
+    def fit(self, table: Table) -> tuple[Arrays, Tables]:
+        source = open_source(table.files["train"], self.dialect, self.columns)
+        source.refuse_data_as_header()
+        columns = list(map(source.find, self.columns, chain(ROLES, repeat("negative"))))
+        if len(set(columns)) < len(columns):
+            raise ConfigError("data.query, data.document and data.negative must be other columns.")
+        self.columns, self.header = columns, source.names
+        self.dialect, roles = source.dialect.for_other_files(), Roles.find(source, table.options)
+        used = {*columns, *filter(None, [roles.group, roles.time])}
+        frame, query = self._whole_pairs(read_strings(source, used)), columns[0]
+        parts = split_rows(table, frame, roles, {query: frame.columns[query]}, [query])
+        arrays = Arrays()
+        for split, rows in parts.items():
+            arrays |= self._encode(frame, split, rows)
+        arrays |= self.held_out(table, frame, parts["train"], roles.group)
+        for split in sorted(table.files.keys() - {"train", *table.vouched_splits()}):
+            _check_copies(table.files[split], arrays, split)
+        return arrays, {}
+
     def with_options(self, **options: object) -> Self:
-        policy = options.pop("missing_target", self.missing_target)
-        policy = one_of("data.missing_target", policy, POLICIES)
         embed = _checked_role(options.pop("embed", self.embed))
-        dialect = self.dialect.changed(options)
-        return replace(self, missing_target=policy, embed=embed, dialect=dialect)
+        return replace(super().with_options(**options), embed=embed)
 
     def save(self, folder: Path) -> None:
         super().save(folder)
         self.text.save(folder)
-
-    def files_at(self, path: Path) -> list[Path]:
-        return table_files(path)
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         source, role, name = self._open_new(Path(path))
@@ -139,12 +138,8 @@ class PairPreprocessing(Tokenising):
             columns = {self.columns[ROLES.index(self._role_of_unnamed())]: texts}
         return super().write_rows(columns, folder)
 
-    def labelled(self, path: Path) -> Pairs:
-        frame = self.read(Path(path))
-        return Pairs(self.encode(frame, "val", np.arange(len(frame))), "val", self.encoder.pad)
-
-    def read(self, path: Path) -> Frame:
-        """Another file's pairs, under the training file's names. It may lack the negatives."""
+    def encode_file(self, path: Path, split: str) -> Arrays:
+        """The file may lack the negatives."""
         source = open_source(path, self.dialect, self.columns[:2])
         if source.headerless:
             name_by_position(source, self.header, self.columns[2:])
@@ -152,26 +147,16 @@ class PairPreprocessing(Tokenising):
         names = dict(zip(wanted, match_columns(source, wanted, self.header), strict=True))
         frame = read_strings(source, names.values())
         frame.columns = {name: frame.columns[own] for name, own in names.items()}
-        return self.whole_pairs(frame)
+        frame = self._whole_pairs(frame)
+        return self._encode(frame, split, np.arange(len(frame)))
 
-    def whole_pairs(self, frame: Frame) -> Frame:
-        """The rows with a query and a document. Others are refused, or dropped if the user says."""
-        columns = (frame.strings(name) for name in self.columns[:2])
-        blanks = np.stack([each.mapped(_without_empty_list).blank() for each in columns])
-        if not (blank := blanks[0] | blanks[1]).any():
-            return frame
-        if blank.all() or self.missing_target == "error":
-            row = int(blank.argmax())
-            raise frame.error(
-                row,
-                f"column {show(self.columns[blanks[:, row].argmax()])} is empty "
-                f"({counted(int(blank.sum()), 'such row')} in all). Fill it in, or leave such rows "
-                "out with data.missing_target=drop.",
-            )
-        frame.source.report_dropped(frame.lines[blank].tolist(), "a missing query or document")
-        return frame.where(~blank)
+    def _whole_pairs(self, frame: Frame) -> Frame:
+        for name in self.columns[:2]:
+            blank = frame.strings(name).mapped(lambda cell: _EMPTY_LIST.sub("", cell)).blank()
+            frame = self.without(frame, blank, f"column {show(name)} is empty")
+        return frame
 
-    def encode(self, frame: Frame, split: str, rows: np.ndarray) -> Arrays:
+    def _encode(self, frame: Frame, split: str, rows: np.ndarray) -> Arrays:
         """The arrays of `Pairs` for these rows."""
         writer, labels, places = RowWriter(), list[int](), list[np.ndarray]()
         for name in filter(frame.columns.__contains__, self.columns):
@@ -256,10 +241,8 @@ class PairPreprocessing(Tokenising):
             source.decide(f"{problem} (data.max_length).")
 
     def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
-        texts = [
-            row["input_ids"][row["attention_mask"].bool()],
-            *(t[t >= 0] for t in row["target"]),
-        ]
+        query = row["input_ids"][row["attention_mask"].bool()]
+        texts = [query, *(ids[ids >= 0] for ids in row["target"])]
         names = [*self.columns[:2], *(f"negative {n}" for n in range(1, len(texts) - 1))]
         parts = zip(names, texts, row["labels"].tolist(), strict=True)
         return {name: self.encoder.text(ids.tolist()) for name, ids, key in parts if key != NO_TEXT}
@@ -285,99 +268,43 @@ def read_pairs(
     for name in ("target", "features", "weight", "positive"):
         if getattr(options, name):
             raise ConfigError(f"data.{name} has no effect with task=embedding. Leave it out.")
-    if not pretrained:
-        raise ConfigError(
-            "task=embedding needs a tokenizer. Use model=hf with model.name, or for a model of "
-            "your own, set data.pretrained to the tokenizer's name or folder."
-        )
-    encoder = Encoder(pretrained)
+    encoder = encoder_for(table, pretrained)
     prompts = {"query": query_prompt, "document": document_prompt}
-    text = TextSettings.of(pretrained, encoder.has_chat_template, prompts)
+    text = TextSettings.of(encoder.source, encoder.has_chat_template, prompts)
     if max_length is not None or not text.max_length:
         text.max_length = encoder.length(max_length, _NO_LIMIT)
     columns, role = [*map(str, named), *as_names("negative", negative)], _checked_role(embed)
-    usual = (max_length is not None, options.missing_target, options.dialect)
-    reader = PairPreprocessing(pretrained, columns, [], text, *usual, role)
-    vars(reader)["encoder"] = encoder
-    key = table.fingerprint_key() | {"options": asdict(options), "parts": table.names_of_parts()}
-    key |= {"version": VERSION, "tokenizer": encoder.digest, "reader": reader.describe()}
-    arrays, found = cached("pairs", key, lambda: _prepare(table, reader))
-    reader = PairPreprocessing.from_description(found["description"] | {"source": pretrained})
-    splits = dict.fromkeys(name.partition("/")[0] for name in arrays)
-    sets: dict[str, Data] = {split: Pairs(arrays, split, encoder.pad) for split in splits}
-    return Splits(
-        **sets,
-        preprocessing=reader.with_source_files(table.source_files()),
-        fingerprint=digest_of(arrays),
-        vouched=["val", "test"],
-    )
-
-
-def _prepare(table: Table, reader: PairPreprocessing) -> Prepared[_Metadata]:
-    source = open_source(table.files["train"], reader.dialect, reader.columns)
-    source.refuse_data_as_header()
-    keys = [*ROLES, *["negative"] * len(reader.columns)]
-    columns = [source.find(name, key) for name, key in zip(reader.columns, keys, strict=False)]
-    if len(set(columns)) < len(columns):
-        raise ConfigError("data.query, data.document and data.negative must be different columns.")
-    reader.columns, reader.header = columns, source.names
-    reader.dialect, roles = source.dialect.for_other_files(), Roles.find(source, table.options)
-    used = {*columns, *filter(None, [roles.group, roles.time])}
-    frame = reader.whole_pairs(read_strings(source, used))
-    parts = split_rows(table, frame, roles, {columns[0]: frame.columns[columns[0]]}, columns[:1])
-    arrays = Arrays()
-    for split, rows in parts.items():
-        arrays |= reader.encode(frame, split, rows)
-    for split, file in list(table.files.items())[1:]:
-        if roles.group and split not in table.vouched_splits():
-            trained = frame.strings(roles.group)[parts["train"]].compact().values
-            check_shared_groups(file, reader.dialect, roles.group, trained)
-        other = reader.read(file)
-        arrays |= reader.encode(other, split, np.arange(len(other)))
-        if split not in table.vouched_splits():
-            _check_copies(other.source, arrays, split)
-    return arrays, _Metadata(description=reader.describe())
+    usual = encoder.source, list[str](), options.missing_target, options.dialect
+    reader = PairPreprocessing(*usual, columns, text, max_length is not None, role)
+    return replace(reader.splits(table, encoder), vouched=["val", "test"])
 
 
 def _texts_in(source: Source, name: str, cells: list[str], takes_lists: bool) -> list[list[str]]:
     """Each cell's texts. There may be several, if every cell of the column is a list."""
-    lists = list(takewhile(lambda found: found is not None, map(_as_list, filter(None, cells))))
-    if len(lists) < sum(map(bool, cells)) or not lists:
+    found = (parsed(cell) if cell.startswith("[") else cell or [] for cell in cells)
+    lists = [each for each in found if isinstance(each, list)]
+    if len(lists) < len(cells) or not any(cells):
         return [[cell] for cell in cells]
-    if not (takes_lists and all(isinstance(text, str) for each in lists for text in each or ())):
+    if not (takes_lists and all(isinstance(text, str) for text in chain(*lists))):
         wanted = "a text or a list of texts" if takes_lists else "one text"
         raise DataError(
             f"{source.path}: column {show(name)} holds lists such as {show(max(cells))}, but a "
             f"cell must be {wanted}. Give each text a row of its own."
         )
-    return [
-        [normalize("NFC", str(text).strip()) for text in _as_list(cell) or ()] for cell in cells
-    ]
+    return [[normalize("NFC", str(text).strip()) for text in each] for each in lists]
 
 
-def _as_list(cell: str) -> list[object] | None:
-    for parse in (json.loads, ast.literal_eval) if cell.startswith("[") else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(found := parse(cell), list):  # pandas writes a list as Python prints it.
-                return found
-    return None
-
-
-def _without_empty_list(cell: str) -> str:
-    return "" if re.fullmatch(r"""\[[\s,'"]*\]""", cell) else cell
-
-
-def _check_copies(source: Source, arrays: Arrays, split: str) -> None:
+def _check_copies(path: Path, arrays: Arrays, split: str) -> None:
     trained, held_out = (
         list(map(tuple, arrays[f"{name}/labels"][arrays[f"{name}/rows"][:, :2]].tolist()))
         for name in ("train", split)
     )
     copies = sum(map(set(trained).__contains__, held_out))
     if copies >= min(3, len(held_out)) and copies > MOST_SHARED * len(held_out):
-        source.fail(
+        findings.fail(
             "held_out_copies",
-            f"{copies / len(held_out):.0%} of the {split} rows are copies of training rows, which "
-            f"flatters their score. Remove them from one side, or give no data.{split}_path.",
+            f"{path.name}: {copies / len(held_out):.0%} of the rows are copies of training rows, "
+            f"which flatters the score. Remove them from one side, or give no data.{split}_path.",
         )
 
 

@@ -4,11 +4,10 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import compress
 from os.path import commonprefix
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 
@@ -22,9 +21,9 @@ from runner.data.shown import ShownRow
 from runner.data.splits import Splits
 from runner.domains.language.from_tables.chats import is_chat, read_chat
 from runner.domains.language.from_tables.examples import Example, Examples
-from runner.domains.language.from_tables.prompts import PromptPreprocessing, read_splits
+from runner.domains.language.from_tables.prompts import PromptPreprocessing
 from runner.domains.language.from_tables.wording import ContextOption, Wording, wording_of
-from runner.domains.language.token_rows import NO_LABEL, TokenRows, padded, stacked
+from runner.domains.language.token_rows import NO_LABEL, Arrays, TokenRows, padded, stacked
 from runner.domains.tables.reader.options import Names, Table
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.chats import Chat
@@ -64,6 +63,7 @@ class PreferenceWording(Wording):
 
 
 class PreferenceExamples(Examples):
+    learns_history = False
     wording: PreferenceWording
 
     def _labelled(self, rows: np.ndarray, answers: list[str]) -> Iterator[tuple[int, Example]]:
@@ -71,15 +71,10 @@ class PreferenceExamples(Examples):
         for row, *pair in zip(rows, *(self.answered(rows, name) for name in names), strict=True):
             chosen, rejected = self.cut_to_fit(row, *pair)
             if chosen["input_ids"] == rejected["input_ids"]:
-                self.alike[row] = True
+                self.left_out[row] = True
                 continue
             other = {"rejected_ids": rejected["input_ids"], "rejected_labels": rejected["labels"]}
             yield row, {**chosen, **other}
-
-    @cached_property
-    def alike(self) -> np.ndarray:
-        """Whether each row was left out, as its answers have the same tokens."""
-        return np.zeros(len(self.frame), bool)
 
 
 class PreferenceRows(TokenRows):
@@ -120,26 +115,22 @@ class PreferencePreprocessing(PromptPreprocessing):
         """The rows that state a preference, with their prompts."""
         names = self.wording.answer, self.wording.rejected
         pairs = list(zip(*(_answers(frame, name) for name in names), strict=True))
-        faults = np.array([[*map(_is_empty, pair), pair[0] == pair[1]] for pair in pairs])
-        problems = [f"the answer in {show(name)} is empty" for name in names]
-        problems.append("the chosen and the rejected answer are the same")
-        kept = np.ones(len(frame), bool)
-        for problem, is_bad in zip(problems, faults.T, strict=True):
-            self._refuse_or_drop(frame, is_bad & kept, problem, (kept & ~is_bad).any())
-            kept &= ~is_bad
-        frame = frame.where(kept)
+        for side, name in enumerate(names):
+            is_empty = np.array([_is_empty(pair[side]) for pair in pairs])
+            frame = self.without(frame, is_empty, f"the answer in {show(name)} is empty")
+            pairs = list(compress(pairs, ~is_empty))
+        are_same = np.array([chosen == rejected for chosen, rejected in pairs])
+        frame = self.without(frame, are_same, "the chosen and the rejected answer are the same")
         if self.wording.is_implicit:
-            self._take_out_prompts(frame, list(compress(pairs, kept)))
+            self._take_out_prompts(frame, list(compress(pairs, ~are_same)))
         return frame
 
-    def encode(
-        self, frame: Frame, parts: dict[str, np.ndarray]
-    ) -> tuple[dict[str, np.ndarray], Examples]:
+    def encode(self, frame: Frame, parts: dict[str, np.ndarray]) -> tuple[Arrays, Examples]:
         arrays, examples = super().encode(frame, parts)
-        alike, most = cast(PreferenceExamples, examples).alike, self.wording.max_length
+        alike, most = examples.left_out, self.wording.max_length
         problem = f"the answers don't differ in the {most:,} tokens that fit (data.max_length)"
         has_others = not any(alike[rows].all() for rows in parts.values())
-        self._refuse_or_drop(frame, alike, problem, has_others)
+        self.without(replace(frame, columns={}), alike, problem, has_others)  # Only to report.
         return arrays, examples
 
     def _take_out_prompts(self, frame: Frame, pairs: list[tuple[Answer, ...]]) -> None:
@@ -162,15 +153,6 @@ class PreferencePreprocessing(PromptPreprocessing):
         names = _PROMPT, wording.answer, wording.rejected
         for name, cells in zip(names, zip(*parts, strict=True), strict=True):
             frame.columns[name] = Strings.of(from_strings(cells), np.arange(len(frame)))
-
-    def _refuse_or_drop(self, frame: Frame, bad: np.ndarray, problem: str, may_drop: bool) -> None:
-        if not bad.any():
-            return
-        if self.missing_target == "error" or not may_drop:
-            drop = ", or leave such rows out with data.missing_target=drop" if may_drop else ""
-            share = f"{bad.sum():,} of {len(frame):,} rows"
-            raise frame.error(int(bad.argmax()), f"{problem}, in {share}. Correct that{drop}.")
-        frame.source.report_dropped(frame.lines[bad].tolist(), f"no preference, as {problem}")
 
 
 @keeps_processor
@@ -195,7 +177,7 @@ def read_preferences(
     prompts = as_names("prompt", prompt) or _PROMPT
     single = wording_of(options, prompts, None, template, chat, **context)
     wording = PreferenceWording(**vars(single), rejected=str(rejected), is_implicit=prompt is None)
-    return read_splits(PreferencePreprocessing, table, wording, pretrained, max_length)
+    return PreferencePreprocessing.read_splits(table, wording, pretrained, max_length)
 
 
 def _answers(frame: Frame, name: str) -> Iterator[Answer]:

@@ -2,70 +2,78 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Self, TypedDict
+from typing import ClassVar
 
 import numpy as np
 
 from runner.common import findings
-from runner.common.arguments import one_of
-from runner.common.artefacts import Artefact
 from runner.common.types import Batch
-from runner.common.words import counted
-from runner.data.cache import Prepared, cached
-from runner.data.frames.dialect import Dialect
 from runner.data.frames.frame import Frame, read_strings
 from runner.data.frames.names import override, show, show_all
 from runner.data.frames.sources import open_source, open_texts
 from runner.data.frames.sources.base import Source, match_columns, name_by_position
-from runner.data.frames.sources.files import table_files
 from runner.data.preprocessing import Description, Inputs
 from runner.data.shown import Piece, ShownRow
 from runner.data.splits import Splits
-from runner.domains.language import token_rows
 from runner.domains.language.from_tables import chats
 from runner.domains.language.from_tables.examples import Examples, without_middle
+from runner.domains.language.from_tables.reading import Tables, TableTokenising, encoder_for
 from runner.domains.language.from_tables.wording import ContextOption, Wording, wording_of
-from runner.domains.language.token_rows import RowWriter, Tokenising, TokenRows, padded
-from runner.domains.tables.reader.leaks import check_shared_groups
-from runner.domains.tables.reader.options import POLICIES, Names, Policy, Roles, Table
+from runner.domains.language.token_rows import Arrays, RowWriter, padded
+from runner.domains.tables.reader.options import Names, Roles, Table
 from runner.domains.tables.reader.splitting import split_rows
 from runner.domains.tables.reader.targets import read_weights
-from runner.errors import ConfigError, DataError
+from runner.errors import DataError
 from runner.integrations.hf.processors import keeps_processor
-from runner.integrations.hf.prompts import Encoder
 from runner.integrations.hf.targets import TextTargets
-
-VERSION = 5
-"""Raise this whenever the same file and settings would be prepared differently."""
-
-
-class _Metadata(TypedDict):
-    description: Description
-    table: Artefact
 
 
 @dataclass
-class PromptPreprocessing(Tokenising):
+class PromptPreprocessing(TableTokenising):
     """Formats and tokenises the rows of any table as those of the training file were."""
 
     kind = "prompts"
     examples_type: ClassVar[type[Examples]] = Examples
-    rows_type: ClassVar[type[TokenRows]] = TokenRows
 
     wording: Wording
-    header: list[str]
-    """Every column of the training file."""
-    weight: str | None
-    missing_target: Policy
-    dialect: Dialect
+    weight: str | None = None
     longest_answer: int = 0
 
-    def with_options(self, **options: object) -> Self:
-        policy = options.pop("missing_target", self.missing_target)
-        policy = one_of("data.missing_target", policy, POLICIES)
-        return replace(self, missing_target=policy, dialect=self.dialect.changed(options))
+    @classmethod
+    def read_splits(
+        cls, table: Table, wording: Wording, pretrained: str | None, max_length: int | None
+    ) -> Splits:
+        encoder, options = encoder_for(table, pretrained), table.options
+        wording = wording.for_tokenizer(encoder, max_length)
+        reader = cls(encoder.source, [], options.missing_target, options.dialect, wording)
+        splits = reader.splits(table, encoder)
+        assert isinstance(splits.preprocessing, cls)
+        return replace(
+            splits, facts={"longest_answer": splits.preprocessing.longest_answer or None}
+        )
+
+    def fit(self, table: Table) -> tuple[Arrays, Tables]:
+        source = open_source(table.files["train"], self.dialect, self.wording.columns)
+        source.refuse_data_as_header()
+        self.wording = wording = self.wording.matched_to(source)
+        wording.check_template(source)
+        roles = Roles.find(source, replace(table.options, target=[wording.answer]))
+        taken = (*wording.columns, *roles.dropped)
+        wording.context = {k: n for k, n in wording.context.items() if source.match(n) not in taken}
+        used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}
+        _check_unused(source, wording, used, bool(table.options.target))
+        self.header, self.weight = source.names, roles.weight
+        self.dialect = source.dialect.for_other_files()
+        frame = self.rows_with_answer(self.read_columns(source, {name: name for name in used}))
+        inputs = {name: frame.columns[name] for name in wording.inputs}
+        parts = split_rows(table, frame, roles, inputs, wording.inputs)
+        arrays, examples = self.encode(frame, parts)
+        self.longest_answer = examples.longest
+        wording.filled, wording.shared = examples.usual_context()
+        arrays |= self.held_out(table, frame, parts["train"], roles.group)
+        return arrays, {"Text": examples.table()}
 
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         frame = self.read(Path(path), labelled=False)
@@ -85,14 +93,14 @@ class PromptPreprocessing(Tokenising):
         """
         wording, encoder = self.wording, self.encoder
         worded = wording.worded([dict(each) for each in messages])
+        text = str(worded[-1]["content"])
         if wording.chat:
             usual = wording.shared | ({"system": ""} if chats.system_prompt(worded) else {})
-            written = encoder.template.write(chats.in_context(worded, usual), for_reply=True)
-            for what in written.dropped:
+            chat = chats.in_context(worded, usual)
+            text, _, dropped = encoder.template.write(chat, for_reply=True)
+            for what in dropped:
                 findings.fail("dropped_content", f"The chat template leaves out {what}.")
-            ids = encoder.bare([written.text])[0]
-        else:
-            ids = wording.plain_prompts(encoder, [str(worded[-1]["content"])])[0]
+        [ids] = wording.encode_prompts(encoder, [text])
         return without_middle(ids, wording.room_for_prompt(self.longest_answer))
 
     def write_rows(self, rows: object, folder: Path) -> Path | None:
@@ -116,19 +124,13 @@ class PromptPreprocessing(Tokenising):
             usage["prompt"] = self.wording.format_prompt([f"{{{name}}}" for name in names])
         if self.wording.shared:
             chat = chats.in_context([{"role": "user", "content": ""}], self.wording.shared)
-            usual = chats.system_prompt(chat.messages), chat.tools, chat.options
-            usage |= {
-                k: v for k, v in zip(("system", "tools", chats.OPTIONS), usual, strict=True) if v
-            }
+            usual = {"system": chats.system_prompt(chat.messages), "tools": chat.tools}
+            usage |= {k: v for k, v in (usual | {chats.OPTIONS: chat.options}).items() if v}
         return usage
 
-    def files_at(self, path: Path) -> list[Path]:
-        return table_files(path)
-
-    def labelled(self, path: Path) -> TokenRows:
-        frame = self.read(Path(path), labelled=True)
-        arrays, _ = self.encode(frame, {"val": np.arange(len(frame))})
-        return self.rows_type(arrays, "val", self.encoder.pad)
+    def encode_file(self, path: Path, split: str) -> Arrays:
+        frame = self.read(path, labelled=True)
+        return self.encode(frame, {split: np.arange(len(frame))})[0]
 
     def read(self, path: Path, labelled: bool) -> Frame:
         """The columns that are used, under the names that they have in the training file."""
@@ -157,26 +159,13 @@ class PromptPreprocessing(Tokenising):
         return frame
 
     def rows_with_answer(self, frame: Frame) -> Frame:
-        """The rows that have an answer. Other rows are refused, or dropped if the user says so."""
-        name, source = self.wording.answer, frame.source
-        if not (blank := frame.strings(name).blank()).any():
-            return frame
-        if blank.all():
-            raise DataError(f"{source.path} has no row with a value for {show(name)}.")
-        if self.missing_target == "error":
-            raise frame.error(
-                int(blank.argmax()),
-                f"column {show(name)} is empty ({counted(int(blank.sum()), 'row')} in all). Fill "
-                "it in, or leave such rows out with data.missing_target=drop.",
-            )
-        source.report_dropped(frame.lines[blank].tolist(), "a missing target")
-        return frame.where(~blank)
+        name = self.wording.answer
+        if (blank := frame.strings(name).blank()).all():
+            raise DataError(f"{frame.source.path} has no row with a value for {show(name)}.")
+        return self.without(frame, blank, f"column {show(name)} is empty")
 
-    def encode(
-        self, frame: Frame, parts: dict[str, np.ndarray]
-    ) -> tuple[dict[str, np.ndarray], Examples]:
-        examples = self.examples_type(self.wording, self.encoder, frame)
-        arrays: dict[str, np.ndarray] = {}
+    def encode(self, frame: Frame, parts: dict[str, np.ndarray]) -> tuple[Arrays, Examples]:
+        arrays, examples = Arrays(), self.examples_type(self.wording, self.encoder, frame)
         weights = read_weights(frame, self.weight) if self.weight in frame.columns else None
         for split, rows in parts.items():
             writer = RowWriter()
@@ -220,53 +209,13 @@ def read_prompts(
 ) -> Splits:
     """The table reader for a model that writes text. docs/language-models.md has its options."""
     wording = wording_of(table.options, prompt, messages, template, chat, **context)
-    return read_splits(PromptPreprocessing, table, wording, pretrained, max_length)
+    return PromptPreprocessing.read_splits(table, wording, pretrained, max_length)
 
 
-def read_splits(
-    kind: type[PromptPreprocessing],
-    table: Table,
-    wording: Wording,
-    pretrained: str | None,
-    max_length: int | None,
-) -> Splits:
-    """The table's splits, as this `kind` of preprocessing encodes them."""
-    options = table.options
-    if not pretrained:
-        raise ConfigError(
-            f"task={options.task} needs a tokenizer. Use model=hf with model.name, or for a model "
-            "of your own, set data.pretrained to the tokenizer's name or folder."
-        )
-    encoder = Encoder(pretrained)
-    wording = wording.for_tokenizer(encoder, max_length)
-    key = table.fingerprint_key() | {"options": asdict(options), "parts": table.names_of_parts()}
-    key |= {"version": VERSION, "tokenizer": encoder.digest, "wording": asdict(wording)}
-    arrays, found = cached(kind.kind, key, lambda: _prepare(kind, table, wording, encoder))
-    reader = kind.from_description(found["description"] | {"source": pretrained})
-    return Splits(
-        **token_rows.data_sets(arrays, encoder.pad, kind.rows_type),
-        preprocessing=reader.with_source_files(table.source_files()),
-        fingerprint=token_rows.digest_of(arrays),
-        tables={"Text": found["table"]},
-        facts={"longest_answer": reader.longest_answer or None},
-        vouched=table.vouched_splits(),
-    )
-
-
-def _prepare(
-    kind: type[PromptPreprocessing], table: Table, wording: Wording, encoder: Encoder
-) -> Prepared[_Metadata]:
-    files, options = table.files, table.options
-    source = open_source(files["train"], options.dialect, wording.columns)
-    source.refuse_data_as_header()
-    wording = wording.matched_to(source)
-    wording.check_template(source)
-    roles = Roles.find(source, replace(options, target=[wording.answer]))
-    taken = (*wording.columns, *roles.dropped)
-    wording.context = {k: n for k, n in wording.context.items() if source.match(n) not in taken}
-    used = {*wording.columns, *filter(None, [roles.weight, roles.group, roles.time])}
+def _check_unused(source: Source, wording: Wording, used: set[str], has_target: bool) -> None:
+    """Fail if a column that isn't `used` seems to be the prompt, or a part of it."""
     others = [name for name in source.names if name not in used]
-    if options.target and wording.form == "text" and others:
+    if has_target and wording.form == "text" and others:
         source.fail(
             "unused_prompt",
             f"Without data.prompt, all of {show(wording.answer)} is learnt as plain text, and "
@@ -280,21 +229,3 @@ def _prepare(
             "Column 'input' has a part of the prompts, and is unused. Set "
             f"{override('prompt', *wording.prompt, 'input')}.",
         )
-    dialect = source.dialect.for_other_files()
-    reader = kind(
-        encoder.source, wording, source.names, roles.weight, options.missing_target, dialect
-    )
-    vars(reader)["encoder"] = encoder
-    frame = reader.rows_with_answer(reader.read_columns(source, {name: name for name in used}))
-    inputs = {name: frame.columns[name] for name in wording.inputs}
-    parts = split_rows(table, frame, roles, inputs, wording.inputs)
-    arrays, examples = reader.encode(frame, parts)
-    reader.longest_answer, overview = examples.longest, examples.table()
-    wording.filled, wording.shared = examples.usual_context()
-    for split in list(files)[1:]:
-        if roles.group and split not in table.vouched_splits():
-            trained = frame.strings(roles.group)[parts["train"]].compact().values
-            check_shared_groups(files[split], reader.dialect, roles.group, trained)
-        other = reader.read(files[split], labelled=True)
-        arrays |= reader.encode(other, {split: np.arange(len(other))})[0]
-    return arrays, _Metadata(description=reader.describe(), table=overview)

@@ -105,10 +105,8 @@ class Tokens:
         """If texts end with the pad token, pad with another: a decoder would skip their end."""
         rows = [each.ids for each in self._encodings([each.sample(_SAMPLE) for each in columns])]
         if any(row[-1:] == [self.pad] for row in rows):
-            own, added = (
-                processors.classifiers_pad(self.source),
-                self.tokenizer.added_tokens_decoder,
-            )
+            own = processors.classifiers_pad(self.source)
+            added = self.tokenizer.added_tokens_decoder
             spare = {number for number, token in added.items() if token.special}.difference(*rows)
             self.pad_id = min(spare, default=None) if own is None else own
 

@@ -131,8 +131,10 @@ class Wording:
             for each in messages
         ]
 
-    def plain_prompts(self, encoder: Encoder, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of formatted prompts, without a chat template."""
+    def encode_prompts(self, encoder: Encoder, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of formatted prompts. A chat template has written the special tokens itself."""
+        if self.chat:
+            return encoder.bare(texts)
         after = encoder.after if self.task == TextTargets.TEXT else []
         return [[*encoder.before, *ids, *after] or [encoder.end] for ids in encoder.bare(texts)]
 
@@ -180,8 +182,8 @@ def wording_of(
     named = {key: as_name(key, name) for key, name in context.items() if type(name) is not bool}
     given = {key: name for key, name in named.items() if name}
     if not (prompts or messages):
-        for key in given:
-            raise ConfigError(f"data.{key} needs data.prompt or data.messages.")
+        if given:
+            raise ConfigError(f"data.{min(given)} needs data.prompt or data.messages.")
         return Wording(task, "text", [], learnt[0], None, False)
     verbatim = options.rules.reads_chats_verbatim
     usual = {key: key for key in chats.CONTEXT if verbatim and context.get(key) is not False}

@@ -1,10 +1,12 @@
 """The options of `data=table`: checked, and matched to a file's columns."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
+from runner.common import findings
 from runner.data.frames.dialect import Dialect
 from runner.data.frames.names import show
 from runner.data.frames.sources.base import Source
@@ -112,6 +114,11 @@ class Table:
         """The held-out splits that come from the training file, whose rows are checked here."""
         train = self.files["train"].resolve()
         return [name for name in SPLITS[1:] if self.files.get(name, train).resolve() == train]
+
+    def reading(self, split: str) -> AbstractContextManager[object]:
+        """Goes around reading a held-out file, so that the training file isn't reported twice."""
+        is_checked = split in self.vouched_splits() and not self.options.dialect.skip
+        return findings.recording() if is_checked else nullcontext()
 
 
 @dataclass

@@ -260,7 +260,8 @@ def _prepare(table: Table, featurizer: Featurizer) -> Prepared[_Metadata]:
     del columns
     origins = {n: Origins(source.unit, frame.lines[parts.get(n, [])]) for n in ("val", "test")}
     for split, path in list(table.files.items())[1:]:
-        splits[split], origins[split], notes[split] = preprocessing.read_labelled(path)
+        with table.reading(split):
+            splits[split], origins[split], notes[split] = preprocessing.read_labelled(path)
         if roles.group and split not in table.vouched_splits():
             check_shared_groups(path, preprocessing.dialect, roles.group, groups)
     pa.default_memory_pool().release_unused()
