@@ -259,9 +259,10 @@ def _plain(cells: Column) -> list[object]:
 
 def _refuse_unread_options(opened: Reopened) -> None:
     for key in {"data", "data._target_", "data.path"}.intersection(opened.overridden):
-        raise ConfigError(f"{key} would have no effect: INPUT is read as the run's own data was.")
+        raise ConfigError(f"{key} would have no effect: input is read as the run's own data was.")
     if unused := sorted(opened.data_options.keys() & {"missing_target", "unseen_label"}):
-        raise ConfigError(f"data.{unused[0]} would have no effect: runner predict reads no target.")
+        reason = f"runner {opened.command} reads no target"
+        raise ConfigError(f"data.{unused[0]} would have no effect: {reason}.")
 
 
 def _blocks(

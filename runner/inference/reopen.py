@@ -38,7 +38,7 @@ _EFFECTIVE = {
     "predict": ("data", "model", "task.generate", *_COMPUTE_SETTINGS),
     "export": ("model",),
 }
-"""The keys that an override can change, by command."""
+"""The keys that an override can change, by command. A plug-in's command is like predict."""
 _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.split")
 _COMMANDS_READING_DATA = ("eval", "explain")
 _UNREAD = ("hooks", "loggers", "launcher", "run", "init_from")
@@ -201,6 +201,8 @@ def _check_drift(run: SavedRun, overridden: list[str], command: str) -> None:
 
 
 def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> None:
+    effective = _EFFECTIVE.get(command, _EFFECTIVE["predict"])
+
     def has_no_effect(key: str) -> bool:
         if key.partition(".")[0] not in (*SETTINGS, *GROUPS):
             return not config.reads(key)  # The user's own key, which others may refer to.
@@ -208,12 +210,12 @@ def _refuse_ineffective(overridden: list[str], config: Config, command: str) -> 
             return False
         if is_within(key, "task.loss") and config.settings.task.get("val_loss") is not None:
             return True
-        if key == "seed" and command == "predict" and config.settings.task.get("generate"):
+        if key == "seed" and "task.generate" in effective and config.settings.task.get("generate"):
             return False  # The seed decides what is sampled.
-        return is_within(key, *_TRAINING_ONLY) or not is_within(key, *_EFFECTIVE[command])
+        return is_within(key, *_TRAINING_ONLY) or not is_within(key, *effective)
 
     if refused := [key for key in overridden if has_no_effect(key)]:
-        advice = f"It takes: {', '.join(_EFFECTIVE[command])}."
+        advice = f"It takes: {', '.join(effective)}."
         if is_within(refused[0], "split", "data.split"):
             advice = "The splits were fixed in training. Choose one of them with --split."
         elif is_within(refused[0], "task.loss") and command == "eval":

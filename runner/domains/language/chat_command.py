@@ -28,7 +28,7 @@ def chat(
 
         run, words = command.take_run([run, *(overrides or [])], required=True)
         notes = Output(sys.stderr)  # Only the replies go to stdout.
-        with using_run("predict", run, words, notes, weights, new_code, trust) as opened:
+        with using_run("chat", run, words, notes, weights, new_code, trust) as opened:
             from runner.domains.language.conversation import converse
 
             report.document(converse(opened, system, report.output, notes))

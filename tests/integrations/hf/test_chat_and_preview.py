@@ -28,7 +28,7 @@ def chat(monkeypatch):
         monkeypatch.setattr("sys.stdin", io.StringIO(lines))
         monkeypatch.setattr(Output, "is_live", is_live)
         screen, notes = io.StringIO(), Output(quiet=True)
-        with using_run("predict", "run", words, notes, None, False, False) as opened:
+        with using_run("chat", "run", words, notes, None, False, False) as opened:
             said = converse(opened, system, Output(screen), notes)["messages"]
         return [each["content"] for each in said[1::2]], screen.getvalue()
 
@@ -68,6 +68,9 @@ def test_without_a_template_each_line_is_a_prompt(tiny, pairs, train, predict, c
     assert chat(lines)[0] == chat(lines, is_live=True)[0] == wanted
     with pytest.raises(ConfigError, match="without a chat template"):
         chat(lines, system="help")
+    for useless in ("optimizer.lr=1", "data.missing_target=drop"):
+        with pytest.raises(ConfigError, match="no effect.* runner chat"):
+            chat(lines, useless)
 
 
 def test_a_preference_run_chats_as_its_export_does(project, tiny, pairs, train, chat):
