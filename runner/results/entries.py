@@ -222,20 +222,9 @@ class RunEntry(Entry):
 
     @property
     def scored_once(self) -> tuple[str, ...]:
-        """How the names of the metrics start that were measured just once, on the best weights."""
+        """The prefixes of the metrics that were measured just once, on the best weights."""
         is_best = {"best": True, "last": not self.best or self.best["step"] == self.steps}
         return "test/", *(f"{name}/" for name, s in self.saved.items() if is_best[s["weights"]])
-
-    def scored_data(self, metric: str) -> str:
-        """A text that differs between runs which measured the metric on different data."""
-        saved = self.saved.get(metric.partition("/")[0])
-        split = saved["data_id"] if saved else metric.partition("/")[0]
-        if saved and split not in ("val", "test"):
-            return str(split)
-        data = _dict(self._record.get("data"))
-        rows = [count for name, count in _dict(data.get("rows")).items() if name.startswith(split)]
-        plan = sorted(item for item in self.settings.items() if item[0].startswith("split."))
-        return repr([split, data.get("fingerprint"), self._record.get("split_digest"), rows, plan])
 
     def as_trial(self, trial: TrialRecord | None, sweep: SweepRecord) -> RunEntry:
         """A copy that knows what its sweep recorded, if anything. Use it inside `noting_damage`."""

@@ -73,19 +73,15 @@ class Starts:
         standings = Standings(keys, group_by(runs, keys))
         if start is None:
             best_trial(path, lambda _: None)  # Raises if no setting has finished.
-            if (record := sweep.current_record()) and _ranks_repeats(record):
-                standings.sort_best_first()
+            settings = record["settings"] if (record := sweep.current_record()) else []
+            if any(key in each["params"] for each in settings for key in REPEAT_KEYS):
+                standings.sort_best_first()  # Seeds were swept as settings, so the best is lucky.
             folder = named if is_hidden else str(escaped(str(path)))
             start = Start(dir=folder, params=standings.groups[0].settings)
             self.record["starts"][named] = start
         same = (g for g in standings.groups if g.settings.items() >= start["params"].items())
         # If that sweep has gained a key since, the setting is the one that came first.
         return path, min(same, key=lambda g: min(r.created for r in g.runs), default=Group({}, []))
-
-
-def _ranks_repeats(sweep: SweepRecord) -> bool:
-    """Whether seeds or folds are swept as settings, so that the best setting is merely lucky."""
-    return any(key in setting["params"] for setting in sweep["settings"] for key in REPEAT_KEYS)
 
 
 def _match(config: Config, path: Path, source: Group) -> RunEntry:

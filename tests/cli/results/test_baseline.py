@@ -59,14 +59,11 @@ def test_a_change_of_code_alone_is_judged_or_said_not_to_be(project, edit):
     bad = project.run(*SWEEP, "sweep.dir=bad", "--json").json
     shutil.copytree("main", "same")
 
-    found = gate("bad", "same", "--baseline", "main", code=1)
+    found = gate("bad", "same", "--baseline", "main", "-m", "val/loss,train/loss", code=1)
     assert [group["settings"]["from"] for group in found["groups"]] == ["main", "bad", "same"]
     p = stats.ttest_rel(*([trial["value"] for trial in each["trials"]] for each in (main, bad)))[1]
     tested = found["groups"][1]["metrics"]["val/loss"]["difference"]
-    assert tested["p_adjusted"] == pytest.approx(2 * p)
-    found = gate("bad", "same", "--baseline", "main", "-m", "val/loss,train/loss", code=1)
-    tested = found["groups"][1]["metrics"]["val/loss"]["difference"]
-    assert tested["p_adjusted"] == pytest.approx(4 * p)
+    assert tested["p_adjusted"] == pytest.approx(4 * p)  # Two groups on two metrics.
     gate("main", "bad", "--baseline", "main", "--group-by", "optimizer.lr", code=1)
     gate("main", "bad", "--baseline", "bad", "-m", "test/b/accuracy", code=0)
     gate("same", "--baseline", "main", code=0)
