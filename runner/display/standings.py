@@ -21,7 +21,7 @@ _VERDICTS = {
 }
 _CONCLUSIONS = {
     Verdict.CLEAR: "That is beyond the noise",
-    Verdict.BORDERLINE: "That is borderline: with {among} to choose from, it may be noise",
+    Verdict.BORDERLINE: "That is borderline: with {among}, it may be noise",
     Verdict.NOISE: "That is within the noise",
     Verdict.TOO_FEW: "There are too few repeats to tell that from noise",
     Verdict.NO_SPREAD: "Every repeat gave the same difference, so there is no noise to test it by",
@@ -79,7 +79,9 @@ def _against_leader(standings: Standings, standing: Standing, place: int, found:
     verbs = ("leads", "trails") if standing.mode else ("is above", "is below")
     claim = f"{verbs[standing.is_ahead(place)]} {other} by {number(abs(found.mean))}"
     text = f"On {standing.metric}, {one} {claim if found.mean else f'ties with {other}'}. "
-    text += _CONCLUSIONS[found.verdict].format(among=standings.contenders)
+    count = standings.contenders
+    among = f"{count - 1} comparisons" if standings.has_baseline else f"{count} to choose from"
+    text += _CONCLUSIONS[found.verdict].format(among=among)
     return f"{text} ({_evidence(found)})."
 
 
