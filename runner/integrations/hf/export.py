@@ -7,7 +7,7 @@ import gc
 import json
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from runner.common.files.json_files import FORMAT, to_json
 from runner.common.files.paths import local_path, size_of
+from runner.data.preprocessing import Description
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, UserError, import_extra
@@ -56,14 +57,6 @@ _FROM_ROWS = ("system", "tools", "chat_template_kwargs")
 """Entries of the usage that come from the user's data, and so stay out of the model card."""
 
 
-@dataclass
-class _Written:
-    openings: list[Opening]
-    title: str
-    usage: dict[str, object]
-    document: dict[str, object]
-
-
 class FolderExporter(Exporter):
     """The whole model, with any adapter merged in. It is kept only if it gives the run's outputs.
 
@@ -81,8 +74,8 @@ class FolderExporter(Exporter):
             raise UserError(f"{path} exists already. Give -o a new or empty folder.")
         with scratch_folder(path, opened.run) as scratch:
             made, checked = scratch / "model", {}
-            written = self._write(opened, made, path.absolute().name, output)
-            for opening in written.openings:
+            openings, about, usage = self._write(opened, made, path.absolute().name, output)
+            for opening in openings:
                 gc.collect()  # Only one model at a time is in memory.
                 if (apart := opening.check(made)) is not None:
                     checked[opening.module] = apart
@@ -92,21 +85,23 @@ class FolderExporter(Exporter):
                     file.replace(path / file.name)
             else:
                 made.replace(path)
-        base, calls = written.document["base"], [each.code(str(path)) for each in written.openings]
+        base, calls = about["base"], [each.code(str(path)) for each in openings]
         lines = {
-            "weights": written.title,
+            "weights": about.pop("title"),
             "holds": f"an adapter for {base}" if base else "the whole model",
             "open with": "\n".join(calls),
-            **_usage_lines(written.usage),
+            **_usage_lines(usage),
             "checked": "\n".join(f"by {k}: within {v:.1e} of the run" for k, v in checked.items()),
             "folder": f"{path} ({size_of(path) / 1e6:,.2f} MB)",
         }
         output.show(settings_table("Export", lines))
         found = {"open_with": calls[0], "checked": checked, "output": str(path.absolute())}
-        return written.document | written.usage | found
+        return about | usage | found
 
-    def _write(self, opened: Reopened, folder: Path, name: str, output: Output) -> _Written:
-        """Fill the folder. Nothing that is returned refers to the run's model."""
+    def _write(
+        self, opened: Reopened, folder: Path, name: str, output: Output
+    ) -> tuple[list[Opening], Description, Description]:
+        """Fill the folder. The openings, description and usage don't refer to the run's model."""
         trained = load(opened, {"loader.pack": False, "trainer.device": "cpu"})
         model, inner, base = trained.model, unwrapped(trained.model), self._base(trained.model)
         reader, decoder = trained.preprocessing, trained.make_decoder()
@@ -157,7 +152,7 @@ class FolderExporter(Exporter):
         card = model_card(trained, name, openings[-1], preparer, task, bool(base), public)
         (folder / "README.md").write_text(output.hide(card), "utf-8")
         trained.show_notes(output)
-        document = {
+        about: Description = {
             "format": FORMAT,
             "model_format": "hf",
             "run": trained.run.record["id"],
@@ -166,7 +161,7 @@ class FolderExporter(Exporter):
             "step": trained.step,
             "base": base,
         }
-        return _Written(openings, trained.title, usage, document)
+        return openings, about | {"title": trained.title}, usage
 
     def _base(self, model: nn.Module) -> str | None:
         """The base of the adapter to export, or None for a whole model."""

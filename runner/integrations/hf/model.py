@@ -234,7 +234,11 @@ def _prepare(
     if head.gives == "tokens":
         _check_generator(name, task, settings)
         return head, _cut_padding
-    _set_pad(settings, pad)
+    text = settings.get_text_config()  # A decoder classifies by the last token that isn't padding.
+    if pad is None and (pad := getattr(text, "pad_token_id", None)) is None:
+        end = getattr(text, "eos_token_id", None)  # The data pads with the end token.
+        pad = end[0] if isinstance(end, list) else end
+    settings.pad_token_id = text.pad_token_id = pad
     settings.use_cache = False
     with_decoder = hub.import_transformers().MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     if head.gives == "states" and type(settings) in with_decoder:
@@ -290,15 +294,6 @@ def _trained_head(
         return list(last_layer(model)[1].parameters())
 
     return TrainedHead(labels, cache(read)) if _trained_labels(settings, "Classification") else None
-
-
-def _set_pad(settings: PreTrainedConfig, pad: int | None) -> None:
-    """A decoder classifies a text by its last token that isn't this id."""
-    text = settings.get_text_config()
-    if pad is None and (pad := getattr(text, "pad_token_id", None)) is None:
-        end = getattr(text, "eos_token_id", None)  # The data pads with the end token.
-        pad = end[0] if isinstance(end, list) else end
-    settings.pad_token_id = text.pad_token_id = pad
 
 
 def _settings(name: str, changes: dict[str, object], trust_remote_code: bool) -> PreTrainedConfig:
