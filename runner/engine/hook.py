@@ -122,6 +122,9 @@ class Hook:
     """Whether `on_due` is also called after the last step, if that wasn't on the schedule."""
     main_process_only: bool = False
     """Whether only the first of several processes runs the hook, as for one that writes files."""
+    shares_steps: bool = False
+    """Whether a sweep may train common steps once. The class promises that it reads no budget, and
+    that a checkpoint, the metrics and the artefacts hold all its work. Subclasses promise anew."""
 
     def __init__(self, schedule: Schedule | None = None) -> None:
         if schedule is not None:

@@ -108,6 +108,7 @@ class Evaluate(Hook):
     schedule = Schedule(1, "epoch")
     stage = Stage.EVALUATE
     due_at_end = True
+    shares_steps = True
     batches: int | None = None
 
     def __init__(self, schedule: Schedule | None = None, batches: int | None = None) -> None:
@@ -131,6 +132,7 @@ class Log(Hook):
 
     schedule = Schedule(50, "step")
     due_at_end = True
+    shares_steps = True
     _norms: dict[str, Tensor] | None = None
 
     def __init__(self, schedule: Schedule | None = None, grad_norm: bool = False) -> None:

@@ -200,11 +200,15 @@ class Checkpoint(Hook):
         self._remove_unranked()
 
     def snapshot(self, trainer: Trainer) -> Snapshot | None:
-        """The state, for the main process, once the run's own files are written. All call this."""
+        """The state, for the main process. All processes call this."""
         self._check_data()
-        self._writer.wait()
+        self.wait()
         captured = {**state.capture(trainer), **self.extra}
         return Snapshot.of(captured, self._copy) if self._is_main else None
+
+    def wait(self) -> None:
+        """Wait until the checkpoints so far are written."""
+        self._writer.wait()
 
     def on_train_end(self, trainer: Trainer) -> None:
         step = trainer.counter.step

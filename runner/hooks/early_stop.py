@@ -17,6 +17,7 @@ class EarlyStop(Hook):
     """
 
     stage = Stage.DECIDE
+    shares_steps = True
 
     def __init__(
         self, patience: int | None = None, min_delta: float = 0.0, baseline: float | None = None

@@ -249,6 +249,7 @@ class CSV(Tracker):
     """
 
     title = "The CSV logger"
+    shares_steps = True
 
     def __init__(self, file: str = "metrics.csv") -> None:
         super().__init__(rows=True)  # The data's rows stay on this machine.

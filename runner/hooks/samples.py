@@ -31,6 +31,7 @@ class Samples(Hook):
     stage = Stage.EVALUATE  # The monitor can then follow the recorded values.
     due_at_end = True
     main_process_only = True
+    shares_steps = True
 
     def __init__(self, count: int = 64, seed: int = 0) -> None:
         self.count, self.seed = count, seed

@@ -22,6 +22,8 @@ def graph_of(model: nn.Module, task: Task, loader: Loader) -> Graph:
 class Summary(Hook):
     """Publishes the artefact `graph` before the first step, to be shown `depth` levels deep."""
 
+    shares_steps = True
+
     def __init__(self, depth: int = 3) -> None:
         self.depth = depth
         self._graph: Graph | None = None

@@ -4,9 +4,10 @@ import base64
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -129,8 +130,7 @@ def worst_rows(
     searched. `seed` is for the model's random draws. If the caller has `scored` every batch
     already, the model isn't run.
     """
-    searched = min(len(data), most)
-    rows = torch.linspace(0, len(data) - 1, searched, dtype=torch.float64).round().long()
+    rows = _searched_rows(data, most)
     parts, device = rows.split(batch_size), next(model.parameters()).device
 
     def score(part: Tensor) -> Scored:
@@ -157,13 +157,39 @@ def worst_rows(
             [int(name) if isinstance(name, int | np.integer) else str(name), *cells]
             for name, cells in zip(names, worst.cells, strict=True)
         ],
-        "searched": searched,
+        "searched": len(rows),
     }
     if len(picked) and (images := _thumbnails(data.column(0, picked).cpu())):
         table["images"] = images
     if len(picked) and data.cells and (values := _values(data.cells[picked.numpy()])):
         table["values"] = values
     return table
+
+
+def _searched_rows(data: ArrayData, most: int) -> Tensor:
+    return torch.linspace(0, len(data) - 1, min(len(data), most), dtype=torch.double).round().long()
+
+
+def read_cells_ahead(data: object) -> None:
+    """Read the searched rows' cells now, so that a sweep's trials needn't each read the file."""
+    if isinstance(data, ArrayData) and data.cells:
+        rows, known = _searched_rows(data, MOST_ROWS_SEARCHED).numpy(), np.full(len(data), None)
+        with suppress(DataError):
+            known[rows] = list(map(_shortened, data.cells[rows].values()))
+            data.cells = _KnownCells(known, data.cells)
+
+
+@dataclass
+class _KnownCells:
+    known: np.ndarray
+    """Each row's cells, or None if only `source` has them."""
+    source: Cells
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return type(self)(self.known[rows], self.source[rows])
+
+    def values(self) -> list[dict[str, str]]:
+        return list(self.known) if all(self.known) else self.source.values()
 
 
 class _Worst(NamedTuple):
@@ -210,11 +236,12 @@ def _values(cells: Cells) -> list[dict[str, str]]:
     except DataError as error:
         warn(f"The worst rows are stored without their values: {error}")
         return []
-    return [{k: _shortened(v) for k, v in islice(row.items(), _MOST_COLUMNS)} for row in rows]
+    return list(map(_shortened, rows))
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}..."
+def _shortened(row: dict[str, str]) -> dict[str, str]:
+    cells = islice(row.items(), _MOST_COLUMNS)
+    return {k: v if len(v) <= _LONGEST_CELL else f"{v[:_LONGEST_CELL]}..." for k, v in cells}
 
 
 def _thumbnails(stored: Tensor) -> list[str] | None:

@@ -9,48 +9,47 @@ from runner.config import Config
 from runner.config.arguments import parameters_of
 from runner.config.instantiate import Builder
 from runner.config.overrides import Override
+from runner.config.settings import Settings
 from runner.errors import ConfigError
+from runner.experiment.provenance.changes import affects_result
 from runner.experiment.sharing.request import BUDGET_KEYS
 from runner.store.sweep_records import SweepRecord
+from runner.sweep import space
 from runner.sweep.plan import Plan
-from runner.sweep.space import (
-    Choices,
-    Combination,
-    Space,
-    check_trials,
-    identity,
-    override_of,
-    params_of,
-    product,
-)
+from runner.sweep.space import Choices, Combination, Space
 from runner.sweep.state import SweepState
 
 _SEARCH_BUDGETS = ("sweep.trials", "sweep.minutes", "sweep.budget")
 
 
-def new_budgets(plan: Plan, typed: Sequence[Override]) -> list[str]:
-    """The budget keys that get another value. Their trials are added, and replace none."""
-    given = (each for each in typed if each.key in BUDGET_KEYS and each.sign != "~")
-    return [each.key for each in given if each.value != lookup(plan.config.shown, each.key)]
+def new_keys(plan: Plan, typed: Sequence[Override]) -> list[str]:
+    """The keys that are given another value. Their trials are added, and replace none."""
+    given = (each for each in typed if each.sign != "~" and _may_vary(each.key))
+    return [each.key for each in given if each.value != _value_in(plan.config, each.key)]
+
+
+def _may_vary(key: str) -> bool:
+    """A top-level key of the user's own may, as may any that tells trials apart."""
+    return affects_result(key) or key.partition(".")[0] not in Settings.model_fields
 
 
 def values_had(config: Config, old: Plan, new: Plan) -> Combination:
     """What the keys that only `new` varies were in a config of `old`, written as `new` has them."""
     found = []
     for key in (key for key in new.space.keys if key not in old.space.keys):
-        value = config.choices[key] if key in config.choices else _value_or_default(config, key)
+        value = _value_in(config, key)
         listed = [each for row in new.space.examples() for each in row if each.key == key]
         if value is not ABSENT:
             # Python takes 0 for False.
             alike = (o for o in listed if isinstance(o.value, bool) == isinstance(value, bool))
             equal = (each for each in alike if each.value == value)
-            found.append(next(equal, override_of(listed[0].sign, key, value)))
+            found.append(next(equal, space.override_of(listed[0].sign, key, value)))
     return tuple(found)
 
 
-def _value_or_default(config: Config, key: str) -> object:
+def _value_in(config: Config, key: str) -> object:
     """The key's value. An argument that the config leaves out has its function's default."""
-    if (value := lookup(config.shown, key)) is not ABSENT:
+    if (value := config.choices.get(key, lookup(config.shown, key))) is not ABSENT:
         return value
     section, _, name = key.rpartition(".")
     with suppress(ConfigError, KeyError):
@@ -70,7 +69,7 @@ def label_trials(record: SweepRecord, old: Plan, new: Plan) -> None:
         had = values_had(old.config_of(setting["overrides"]), old, new)
         setting["overrides"] += map(str, had)
         for row in (setting, *(record["trials"][number] for number in setting["trials"])):
-            row["params"] = row["params"] | params_of(had)
+            row["params"] = row["params"] | space.params_of(had)
 
 
 def repeat_settings(state: SweepState, old: Plan, typed: Sequence[Override]) -> None:
@@ -86,12 +85,11 @@ def repeat_settings(state: SweepState, old: Plan, typed: Sequence[Override]) -> 
     is_listed = all(isinstance(each, Choices) or each.step for each in dimensions)
     if not is_grid and (keys.intersection(_SEARCH_BUDGETS) or not is_listed):
         return
-    check_trials(len(state.settings) * int(Space(dimensions).size), plan.options)
-    rows = list(product([each.rows for each in dimensions]))
-    for setting in [
-        each for each in state.settings if is_grid or each["status"] == Status.FINISHED
-    ]:
+    space.check_trials(len(state.settings) * int(Space(dimensions).size), plan.options)
+    rows = list(space.product([each.rows for each in dimensions]))
+    repeated = [each for each in state.settings if is_grid or each["status"] == Status.FINISHED]
+    for setting in repeated:
         kept = tuple(each for each in plan.parse(setting["overrides"]) if each.key not in varied)
         for combination in (kept + row for row in rows):
-            if identity(combination) not in state.known and not plan.space.excludes(combination):
+            if not (space.identity(combination) in state.known or plan.space.excludes(combination)):
                 state.add_setting(combination)

@@ -92,7 +92,7 @@ def resume(
         plan = earlier = _stored_plan(basis, held)
         typed = parse_sweeps(more["overrides"])
         if typed or more["space"]:
-            varied = [*plan.space.keys, *extension.new_budgets(plan, typed)]
+            varied = [*plan.space.keys, *extension.new_keys(plan, typed)]
             plan = _plan_as_begun(record, extended(plan.request, more, varied), folder.conf)
             _refuse_changes(earlier, plan, folder, takes_keys=True)
             extension.label_trials(record, earlier, plan)
@@ -248,10 +248,9 @@ def _name(plan: Plan) -> str:
 def _refuse_changes(old: Plan, new: Plan, folder: SweepFolder, takes_keys: bool = False) -> None:
     """Refuse a new plan whose trials would not be comparable with the existing ones."""
     advice = (
-        "`runner resume` can give a sweep more values, a new key with two or more values, another "
-        "budget, more sweep.seeds, and other sweep or launcher settings. If more differs, choose "
-        "another sweep.dir, or change one "
-        f"trial with: runner resume {argument(Path(folder.shown, '000'))} KEY=VALUE"
+        "`runner resume` can give a sweep more values, another key or budget, more sweep.seeds, "
+        "and other sweep or launcher settings. If more differs, choose another sweep.dir, or "
+        f"change one trial with: runner resume {argument(Path(folder.shown, '000'))} KEY=VALUE"
     )
     added = set(new.space.keys) - set(old.space.keys)
     if set(old.space.keys) - set(new.space.keys) or (added and not takes_keys):

@@ -20,13 +20,12 @@ if TYPE_CHECKING:
 class PausePoint:
     """Where a trial pauses, unless it ends first.
 
-    That is after `step`, if given. Otherwise it is at the first value of the monitored metric by
-    which there have been `evaluations` of them, and the share `progress` of the budget is done.
+    That is at the first value of the monitored metric by which there have been `evaluations` of
+    them, and the share `progress` of the budget is done.
     """
 
     evaluations: int = 1
     progress: float = 0.0
-    step: int | None = None
 
     def is_reached(self, evaluations: int, progress: float) -> bool:
         return evaluations >= self.evaluations and progress >= self.progress - 1e-9
@@ -51,12 +50,8 @@ class Pause(Hook):
         rows = monitored_rows(self.folder, trainer.monitor.metric, trainer.counter.step)
         self._evaluations = sum(1 for _ in rows)
 
-    def on_step_end(self, trainer: Trainer) -> None:
-        if trainer.counter.step == self.point.step:
-            trainer.stopping.pause()
-
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
-        if self.point.step is None and trainer.monitor.metric in row and row["step"]:
+        if trainer.monitor.metric in row and row["step"]:
             self._evaluations += 1
             if self.point.is_reached(self._evaluations, trainer.counter.fraction):
                 trainer.stopping.pause()

@@ -14,11 +14,11 @@ from runner.sweep.pause import Pause, PausePoint
 def test_a_paused_run_goes_on_to_the_same_bits(toy, more):
     words = ["scheduler=cosine", "split.test=0.1", "hooks.log.every=3", "trainer.epochs=5", more]
     alone, output, folder = runner.train(words, quiet=True), Output(quiet=True), Path("r")
-    hooks = {"_pause": Pause(PausePoint(step=1), folder)}
+    hooks = {"_pause": Pause(PausePoint(), folder)}
     result = lifecycle.train(compose([*words, "run.dir=r"]), output, hooks)
-    assert (result.status, result.steps, result.exit_code) == ("paused", 1, 0)
+    assert (result.status, result.steps, result.exit_code) == ("paused", 2, 0)
     for point, status, steps in [
-        (PausePoint(evaluations=1), "paused", 2),
+        (PausePoint(evaluations=2), "paused", 4),
         (PausePoint(evaluations=3), "paused", 6),
         (PausePoint(progress=0.7), "paused", 8),
         (PausePoint(progress=0.9), "finished", 10),

@@ -14,7 +14,7 @@ from runner.store import checkpoints
 pytestmark = pytest.mark.slow
 
 OWN = """
-import itertools, os, signal
+import functools, itertools, os, signal
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ CALLS = [0]
 class Rows(torch.utils.data.Dataset):
     def __init__(self, habit="none"):
         self.x, self.habit, self.reads = torch.randn(50, 4), habit, 0
+        self.shifts = torch.zeros(2**20 + 1) if habit == "large" else [0.0] * 2000
         self.noise = np.random.default_rng(0)
 
     def __len__(self):
@@ -40,7 +41,10 @@ class Rows(torch.utils.data.Dataset):
         self.reads += self.habit == "counts"
         if self.habit == "in_place":
             self.x[row] *= 1.01
-        return self.x[row] + self.noise.random() + self.reads / 100, int(self.x[row, 0] > 0)
+        if self.habit in ("large", "long"):
+            self.shifts[1] += 0.01
+        shift = self.noise.random() + self.reads / 100 + self.shifts[1]
+        return self.x[row] + shift, int(self.x[row, 0] > 0)
 
 
 class Net(nn.Sequential):
@@ -70,15 +74,21 @@ class Task(runner.tasks.Classification):
         super().prepare(model, device)
         self.length = self.counter.total_steps if self.habit == "notes" else 1
 
+    @functools.cache
+    def total(self):
+        return self.counter.total_steps
+
     def fit_batch(self, model, batch):
         result, step = super().fit_batch(model, batch), self.counter.step
         self.batches += model.training
         result.loss = result.loss * (1 + self.batches / 50 + self.length / 50)
+        if self.habit == "caches":
+            result.loss = result.loss * self.total()
         if self.habit == "late" and step > 2:
             result.loss = result.loss * (1 + self.counter.fraction)
-        if step == int(os.environ.get("FAIL", -1)):
+        if os.path.exists(f"fail-{step}"):
             raise KeyError("failed")
-        if step == int(os.environ.get("STOP", -1)):
+        if os.path.exists(f"stop-{step}"):
             os.kill(os.getppid(), signal.SIGTERM)
             os.kill(os.getpid(), signal.SIGTERM)
         return result
@@ -88,6 +98,18 @@ class Notes(runner.Hook):
     def on_epoch_end(self, trainer):
         with (trainer.run.folder / "notes.txt").open("a") as file:
             print(trainer.counter.epoch, file=file)
+
+
+class Norm(runner.Hook):
+    shares_steps = True
+
+    def on_epoch_end(self, trainer):
+        trainer.record({"norm": trainer.model[0].weight.norm()})
+
+
+class Progress(Norm):
+    def on_epoch_end(self, trainer):
+        trainer.record({"progress": trainer.counter.fraction})
 """
 CONFIG = """
 model: {_target_: own.Net, habit: none, scale: 1}
@@ -151,6 +173,7 @@ def swept(lab, *words, code=0):
 def test_three_budgets_and_two_decays_cost_under_half(lab):
     words = ["scheduler=wsd", "scheduler.warmup=3", "scheduler.decay=0.1,0.2", "task.ema=0.9"]
     more = ["trainer.epochs=10,20,40", "loggers=[csv]", "hooks.checkpoint.best=2", "sweep.jobs=3"]
+    more += ["+hooks.norm._target_=own.Norm"]
     done = lab.run("sweep", *words, *more, "sweep.dir=s")
     sweep = lab.read_json("s/sweep.json")
     assert check(sweep) == 560
@@ -221,9 +244,10 @@ def test_drawn_sweeps_equal_lone_runs(lab, seed):
 
 def test_code_that_reads_the_budget_or_hides_state_does_not_share(lab):
     rows = [{"model.habit": each} for each in ("counts", "global", "buffer", "iterates", "draws")]
-    rows += [{"data.habit": "counts"}, {"data.habit": "in_place"}]
-    rows += [{"task.habit": "late"}, {"task.habit": "notes"}]
+    rows += [{"data.habit": each} for each in ("counts", "in_place", "large", "long")]
+    rows += [{"task.habit": each} for each in ("late", "notes", "caches")]
     rows += [{"model.scale": "${facts.total_steps}"}, {"+hooks.notes._target_": "own.Notes"}]
+    rows += [{"+hooks.notes._target_": "own.Progress"}]
     space = {"paired": rows, "params": {"trainer.epochs": [2, 3]}}
     lab.write("space.yaml", json.dumps(space))
     done = lab.run("sweep", "space.yaml", "sweep.dir=s", "monitor.metric=val/accuracy")
@@ -231,23 +255,44 @@ def test_code_that_reads_the_budget_or_hides_state_does_not_share(lab):
     assert "the task reads the budget" in " ".join((done.out + done.err).split())
 
 
+@pytest.mark.parametrize("read", ["len(''.join(sys.argv))", "int(os.environ['EPOCHS'])"])
+def test_code_that_gets_the_budget_from_outside_does_not_share(lab, read):
+    lab.write("own.py", "import sys" + OWN.replace("+ self.scale)", f"+ {read})"))
+    lab.env["EPOCHS"] = "2"
+    swept(lab, "trainer.epochs=2", "seed=choice(0)")
+    lab.env["EPOCHS"] = "10"
+    assert lab.run("resume", "s", "trainer.epochs=10", "--json").json["steps_trained"] == 8 + 40
+
+
+@pytest.mark.parametrize(
+    ("words", "more"),
+    [([], 0), (["scheduler=wsd", "scheduler.warmup=2", "scheduler.decay=0.6"], 1)],
+)
+def test_only_a_decay_costs_a_finished_trial_another_checkpoint(lab, words, more):
+    swept(lab, "seed=choice(0)", "trainer.epochs=6", *words)
+    kept = Path("s/.shared").rglob("*.safetensors")
+    assert sum(file.stat().st_nlink == 1 for file in kept) == more
+
+
 def test_sharing_goes_on_after_a_signal_and_a_failure(lab):
-    lab.env["STOP"] = "11"
+    Path("stop-11").touch()
     swept(lab, "trainer.epochs=6,2,4,5", "sweep.jobs=1", code=143)
-    lab.env["FAIL"], lab.env["STOP"] = "21", "-1"
+    Path("stop-11").rename("fail-21")
     sweep = lab.run("resume", "s", "--json", code=1).json
     assert [trial["status"] for trial in sweep["trials"]] == ["failed", *["finished"] * 3]
     assert sweep["steps_trained"] == 21 + 3
-    del lab.env["FAIL"]
+    Path("fail-21").unlink()
     check(lab.run("resume", "s", "--json").json)
 
 
 def test_a_damaged_branch_point_is_passed_over(lab):
     swept(lab, "trainer.epochs=2,3")
-    (file,) = Path("s/.shared").glob("*/*/1-11/checkpoints/*11.safetensors")
-    file.write_bytes(file.read_bytes()[:-4] + b"\1\2\3\4")
+    (file,) = Path("s/.shared").glob("*/*/1-8/checkpoints/*8.safetensors")
+    damaged = file.read_bytes()[:-4] + b"\1\2\3\4"
+    file.unlink()  # It is a link to the trial's own.
+    file.write_bytes(damaged)
     sweep = lab.run("resume", "s", "trainer.epochs=4", "--json").json
-    assert lab.read_json("s/002/run.json")["shared"] == {"trial": 0, "steps": 7}
+    assert lab.read_json("s/002/run.json")["shared"] == {"trial": 0, "steps": 4}
     check(sweep)
     lab.run("rm", "s", "--checkpoints", "--yes")
     assert not Path("s/.shared").exists()
@@ -263,7 +308,7 @@ def test_a_longer_budget_goes_on_from_before_the_decay(lab):
     ]
     assert [t["value"] for t in sweep["trials"][:2]] == [t["value"] for t in old["trials"]]
     assert content("s/000") == before
-    assert check(sweep) - sweep["steps_trained"] == 3 * 14
+    assert check(sweep) - sweep["steps_trained"] == 3 * 12
     assert "no trials left" in lab.run("resume", "s", "trainer.epochs=4,8").out
 
 
@@ -278,11 +323,9 @@ def test_a_cosine_search_is_trained_afresh_to_a_longer_budget(lab):
 def test_old_trials_stand_for_the_value_that_they_had_of_a_new_key(lab):
     lab.write("conf/config.yaml", CONFIG.replace(", scale: 1", ""))
     swept(lab, "seed=0,1", "trainer.epochs=1")
-    assert "two or more values" in " ".join(
-        lab.run("resume", "s", "task.ema=0.5", code=2).err.split()
-    )
+    assert "another config" in lab.run("resume", "s", "trainer.threads=2", code=2).err
     lab.run("resume", "s", "+model.scale=1.0,2")  # 1 is the default of Net's argument.
-    sweep = lab.run("resume", "s", "optimizer=choice(sgd)", "seed=1", "--json").json
+    sweep = lab.run("resume", "s", "optimizer=sgd", "seed=1", "--json").json
     assert [
         tuple(t["params"][key] for key in ("seed", "model.scale", "optimizer"))
         for t in sweep["trials"]
@@ -291,6 +334,8 @@ def test_old_trials_stand_for_the_value_that_they_had_of_a_new_key(lab):
         *[(1, 1, "sgd"), (1, 2, "sgd")],
     ]
     assert sweep["steps_trained"] == 6 * 4
+    sweep = lab.run("resume", "s", "task.ema=0.5", "--json").json
+    assert [t["params"]["task.ema"] for t in sweep["trials"]] == [None] * 6 + [0.5] * 6
 
 
 def test_a_sweep_of_format_1_takes_a_longer_budget(project):

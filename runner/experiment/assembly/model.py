@@ -127,7 +127,7 @@ def _build_task(config: Config, counter: Counter) -> Task:
         task = Builder(config).build("task", task_with_weights(config))
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_ must give a runner.Task, not {type(task).__name__}.")
-    task.counter = counter
+    task.counter = counter.watched()  # A sweep asks whether the task has read the budget.
     if fill_defaults := getattr(task, "fill_defaults", None):
         fill_defaults(config)
     if transform := config.settings.facts.target_transform:

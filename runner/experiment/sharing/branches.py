@@ -7,14 +7,16 @@ takes one only if it finds that it would have come to the same state by itself:
 2. Its runtime, its data, and all that its code holds before the first step are the same.
 3. Its own schedulers give the same rates up to there, and it wouldn't have stopped by then.
 
+Each trial also leaves one for a longer budget: if it can, links to a checkpoint of its own.
 A trial leaves none once its code has read the budget, or changed what no checkpoint holds.
 """
 
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -34,7 +36,7 @@ from runner.experiment.provenance import record
 from runner.experiment.provenance.changes import NO_WORK, REPORTING_KEYS
 from runner.experiment.saved import SavedRun
 from runner.experiment.sharing.course import Course, adopt, rates_of
-from runner.experiment.sharing.held import changed_holder, held_state, is_built_in
+from runner.experiment.sharing.held import changed_holder, held_state, outside_inputs
 from runner.experiment.sharing.request import KEPT, Releases, Sharing, may_differ
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.loading.indexed import IndexedLoader
@@ -85,6 +87,7 @@ class Brancher(Hook):
         """Whether the real rates, or an epoch's length, have ever differed from the course's."""
         self._latest: Path | None = None
         """The last branch point that this trial has taken or left."""
+        self._latest_step = 0
         self._is_spare = False
         """Whether that one was left only in case the next evaluation ended a trial."""
 
@@ -94,12 +97,14 @@ class Brancher(Hook):
         """Note what the code holds. Samples are read after this, so that their effects show."""
         if is_resumed and not self._ranks.gather(self._paused.exists())[0]:
             self._release_all(None)
-        elif obstacle := self._agreed(_obstacle(self.training, trainer)):
+            return
+        self._counters = [trainer.task.counter]  # The checks before training have used this one.
+        reads_command, self._variables = outside_inputs(self.training.config)
+        obstacle = "your code may read the command line" if reads_command else None
+        if obstacle := self._agreed(obstacle or _obstacle(self.training, trainer)):
             self._release_all(obstacle)
         else:
             self._is_on, self._unsaved = True, held_state(trainer, self.training, unsaved=True)
-            if not is_resumed:
-                self._held = held_state(trainer, self.training, unsaved=False)
 
     def start(
         self, trainer: Trainer, state: TrainerState | None, output: Output
@@ -107,7 +112,6 @@ class Brancher(Hook):
         """The state to train from: a resume's own, or else that of the best branch point."""
         if not self._is_on:
             return state
-        start: Branch | None = None
         if state is not None:
             start = self._ranks.gather(self._pause_at(state["counter"]["step"]))[0]
             if start is None:
@@ -119,9 +123,8 @@ class Brancher(Hook):
             start = self._ranks.gather(self._take(trainer) if self._ranks.is_main else None)[0]
             if start is not None:
                 output.note(f"The first {start['step']:,} steps are trial {start['trial']}'s.")
-                state = cast(
-                    TrainerState, ReadOnce(latest_checkpoint(self.run.folder, self._ranks) or {})
-                )
+                copied = latest_checkpoint(self.run.folder, self._ranks)
+                state = cast(TrainerState, ReadOnce(copied or {}))
                 self._ranks.barrier()
                 if self._ranks.is_main and not start["saved"]:
                     remove(checkpoints.path_for(self.run.folder.checkpoints, start["step"]))
@@ -130,22 +133,21 @@ class Brancher(Hook):
         return state
 
     def _describe_origin(self, trainer: Trainer) -> list[object]:
-        stored = self.run.record
+        stored, held = self.run.record, held_state(trainer, self.training, unsaved=False)
         weights = stored.get("initial_weights", {"digest": None})["digest"]
-        origin: list[object] = [self._machine(), self._held, stored["data"], weights]
-        if has_fit_step(trainer.task) and not is_built_in(type(trainer.task)):
-            origin.append(self.saver.extra["settings"])  # Its step can look into the schedulers.
-        return origin
+        # A task's own step can look into the schedulers.
+        schedules = self.saver.extra["settings"] if has_fit_step(trainer.task) else None
+        return [self._machine(), held, stored["data"], weights, schedules]
 
-    def _machine(self) -> list[object]:
+    def _machine(self) -> str:
         versions = {k: v for k, v in record.versions().items() if k != "hydra"}
-        return [self._setup, self.training.components.runtime, versions]
+        return _digest([self._setup, self.training.components.runtime, versions, self._variables])
 
     def _pause_at(self, step: int) -> Branch | None:
         """What this trial noted as it was stopped, if it goes on from there in the same way."""
         with suppress(StoreError, KeyError):
             noted = read_json(self._paused, Branch)
-            if (noted["step"], noted["history"]) == (step, _digest(self._machine())):
+            if (noted["step"], noted["history"]) == (step, self._machine()):
                 return noted
         return None
 
@@ -171,23 +173,19 @@ class Brancher(Hook):
                 for copied in (folder.checkpoints, folder.weights("best").parent):
                     remove(copied)
                 continue
-            self._latest = path
+            self._latest, self._latest_step = path, branch["step"]
             self.run.record["shared"] = {"trial": branch["trial"], "steps": branch["step"]}
             write_json(self.run.folder.record, self.run.record)
-            if (graph := path / self.run.folder.graph.name).exists():  # Trackers want it too.
+            if RunFolder(path).graph.exists():  # Trackers want it too.
                 depth = getattr(self.training.config.settings.hooks.summary, "depth", 0)
-                artefact = {
-                    "kind": "graph",
-                    "depth": depth,
-                    "graph": read_json(self.run.folder.graph),
-                }
-                trainer.publish(graph.stem, artefact)
+                graph = read_json(self.run.folder.graph)
+                trainer.publish("graph", {"kind": "graph", "depth": depth, "graph": graph})
             return branch
         return None
 
     def _copy_if_on_course(self, path: Path, branch: Branch, trainer: Trainer) -> bool:
         source, folder = RunFolder(path), self.run.folder
-        course, values = self._course(self.training.config, trainer), _values_in(branch)
+        course, values = Course(self.training.config, self.training, trainer), _values_in(branch)
         states = dict.fromkeys(checkpoints.saved_steps(source.checkpoints), course.state())
         while course.counter.step < branch["step"] and not course.has_stopped:
             course.advance(values.get(course.counter.next_step))
@@ -207,21 +205,20 @@ class Brancher(Hook):
             checkpoints.write(folder.checkpoints, step, Snapshot.of(checkpoint | self.saver.extra))
         return True
 
-    def _course(self, config: Config, trainer: Trainer, stretch: int = 1) -> Course:
-        return Course(config, self.training, trainer.monitor, stretch)
-
     def _follow_relatives(self, trainer: Trainer, step: int) -> None:
         """Bring this trial's course and its relatives' up to the step where training starts."""
         config = self.training.config
-        self._own = self._course(config, trainer)
+        self._own = Course(config, self.training, trainer)
         for number, other in self.sharing.relatives.items():
             with suppress(RunnerError):  # The relative reports its own mistakes.
                 other = other.with_facts(**config.facts)
                 if _setup_of(other) == self._setup and _has_known_optimizers(other):
-                    self._relatives[number] = self._course(other, trainer)
+                    self._relatives[number] = Course(other, self.training, trainer)
+        end = self._own.counter.total_steps or 0
+        self._last_save = next(self._saves_among(range(end - 1, 0, -1)), None)
         if (saving := config.settings.hooks.checkpoint) and saving.unit != "never":
             with suppress(RunnerError):
-                self._relatives[_LONGER] = self._course(config, trainer, stretch=2)
+                self._relatives[_LONGER] = Course(config, self.training, trainer, stretch=2)
         self._release({n: str(n) for n in self.sharing.relatives if n not in self._relatives})
         self._release(self._parting())
         while self._relatives and self._own.counter.step < step:
@@ -229,11 +226,15 @@ class Brancher(Hook):
             self._release(self._parting())
         self._first_step = step + 1
 
+    def _saves_among(self, steps: Iterable[int]) -> Iterator[int]:
+        return (step for step in steps if _is_due(self.saver, self._own.counter, step))
+
     # During training
 
     def on_train_start(self, trainer: Trainer) -> None:
         if self._relatives:
-            self._counter = trainer.task.counter = trainer.counter.watched()
+            trainer.task.counter = trainer.counter.watched()
+            self._counters.append(trainer.task.counter)
 
     def on_step_end(self, trainer: Trainer) -> None:
         if not self._relatives:
@@ -259,10 +260,14 @@ class Brancher(Hook):
 
     def _wants_branch(self, trainer: Trainer, parting: Iterable[int]) -> bool:
         """Whether a relative parts here, or may: after an early stop, it would be too late."""
-        courses = (self._own, *self._relatives.values())
         counter, evaluate = trainer.counter, trainer.hooks.get("evaluate")
-        if any(each.may_stop for each in courses) and _is_due(evaluate, counter, counter.next_step):
-            return True
+        if any(each.may_stop for each in (self._own, *self._relatives.values())):
+            if self._relatives.keys() == {_LONGER}:  # It isn't worth writing another checkpoint.
+                is_last_chance = _is_due(self.saver, counter, counter.step)
+            else:
+                is_last_chance = _is_due(evaluate, counter, counter.next_step)
+            if is_last_chance:
+                return True
         going_on = (n for n in parting if not self._relatives[n].has_stopped)
         shares = (_LEAST_SHARE_TO_KEEP if n == _LONGER else _LEAST_SHARE for n in going_on)
         return any(self._own.counter.fraction >= share for share in shares)
@@ -271,7 +276,7 @@ class Brancher(Hook):
         if not self._relatives or not trainer.between_steps or trainer.status is Status.FAILED:
             return
         if not self._agreed(self._obstacle_so_far(trainer)) and self._ranks.is_main:
-            noted = self._branch(trainer) | {"history": _digest(self._machine())}
+            noted = self._branch(trainer) | {"history": self._machine()}
             with suppress(StoreError):
                 write_json(self._paused, noted, durable=False)
 
@@ -285,15 +290,18 @@ class Brancher(Hook):
         own, step = self._own.next_step, self._own.counter.step
         is_last = self._own.counter.is_last_step
         others = ((number, course.next_step) for number, course in self._relatives.items())
-        return {n: _digest([step, other]) for n, other in others if is_last or other != own}
+        found = {n: _digest([step, other]) for n, other in others if is_last or other != own}
+        # The run keeps this checkpoint anyway, so a branch point here takes no time and no room.
+        is_kept = step == self._last_save and _LONGER in self._relatives
+        return found | {_LONGER: ""} if is_kept else found
 
     def _obstacle_so_far(self, trainer: Trainer) -> str | None:
-        if self._counter.has_told_budget:
+        if any(getattr(each, "has_told_budget", False) for each in self._counters):
             return "the task reads the budget from its counter"
         if self._strays or not self._own.has_settings_of(trainer.step.optimizers):
             return "the optimizer's settings, or the length of an epoch, change in training"
         holder = self._changed_holder(trainer)
-        return holder and f"{holder} has state that changes, and that no checkpoint holds"
+        return holder and f"{holder} may change state that no checkpoint holds"
 
     def _changed_holder(self, trainer: Trainer) -> str | None:
         now = held_state(trainer, self.training, unsaved=True)
@@ -317,40 +325,47 @@ class Brancher(Hook):
         """Write a branch point. If the disk has no room for it, the relatives train alone."""
         step, folder = trainer.counter.step, self.run.folder
         path = self.sharing.folder / self._setup / f"{self.sharing.number}-{step}"
-        if (snapshot := self.saver.snapshot(trainer)) is None:
+        is_saved = _is_due(self.saver, trainer.counter, step)
+        snapshot = None if is_saved else self.saver.snapshot(trainer)
+        self.saver.wait()
+        if not self._ranks.is_main:
             return
         remove(path)
-        # A relative ends with as many checkpoints as it would alone, and writes the last itself.
-        keep, saved = self.saver.keep, checkpoints.saved_steps(folder.checkpoints)
-        steps = [each for each in saved if _is_due(self.saver, trainer.counter, each)]
-        steps = steps[max(0, len(steps) + 1 - keep) :] if keep else steps
+        steps = list(self._saves_among(checkpoints.saved_steps(folder.checkpoints)))
+        if keep := self.saver.keep:  # A relative ends with the checkpoints that it would alone.
+            courses = (self._own, *self._relatives.values())
+            end = min(step if each.can_stop else each.counter.total_steps or 0 for each in courses)
+            later = len(list(islice(self._saves_among(range(step + 1, end)), keep))) + 1
+            steps = steps[::-1][: max(keep - later, is_saved)]
         files = [checkpoints.path_for(folder.checkpoints, each) for each in steps]
         rewritten = (folder.weights("best"), folder.weights("last"))
         files += [each for each in folder.path.glob("weights/[!.]*") if each not in rewritten]
         files += [folder.metrics, folder.graph]
         try:
             _link(filter(Path.is_file, [*files, *folder.artefacts.rglob("*")]), folder.path, path)
-            if step not in steps:
+            if snapshot:
                 RunFolder(path).checkpoints.mkdir(parents=True, exist_ok=True)
                 checkpoints.write(RunFolder(path).checkpoints, step, snapshot, durable=False)
-            branch = self._branch(trainer) | {"files": _sizes(path), "saved": step in steps}
+            branch = self._branch(trainer) | {"files": _sizes(path), "saved": is_saved}
             write_json(path / "branch.json", branch, durable=False)
         except (OSError, StoreError):
             remove(path)
             return
         if self._latest and self._is_spare:
             remove(self._latest)
-        self._latest, self._is_spare = path, True
+        self._latest, self._latest_step, self._is_spare = path, step, True
 
     def _release(self, labels: dict[int, str]) -> None:
         """Stop following these relatives, and let the sweep start them."""
         if not labels:
             return
+        longer = self._relatives.get(_LONGER) if _LONGER in labels else None
         self._relatives = {n: each for n, each in self._relatives.items() if n not in labels}
         self._releases["groups"] |= {str(n): label for n, label in labels.items() if n != _LONGER}
         self._is_spare = False
         with suppress(OSError, StoreError):  # They start anyway when this trial ends.
-            if self._latest and _LONGER in labels:
+            is_useful = longer and (longer.has_stopped or longer.counter.step == self._latest_step)
+            if self._latest and is_useful:
                 (self._latest / KEPT).touch()
             if self._ranks.is_main and labels.keys() != {_LONGER}:
                 write_json(self.sharing.releases, self._releases, durable=False)
@@ -366,9 +381,9 @@ def _obstacle(training: Training, trainer: Trainer) -> str | None:
     """Why this training can't be shown to be the same as another, whatever happens in it."""
     config, loader = training.config, training.data.loaders["train"]
     settings, shown = config.settings.trainer, flatten(config.shown)
-    hooks = (name for name, hook in trainer.hooks.items() if not is_built_in(type(hook)))
-    if hook := next(hooks, None):
-        return f"the hook '{hook}' may read the budget or write files"
+    for name, hook in training.hooks.items():
+        if hook and not vars(type(hook)).get("shares_steps"):
+            return f"the class of the hook '{name}' doesn't set shares_steps = True"
     if hasattr(trainer.task, "make_step") or trainer.task.own_hooks():
         return "the task runs steps or hooks of its own"
     if not (training.optimizers and _has_known_optimizers(config)):

@@ -9,7 +9,7 @@ from runner.common.counter import Counter
 from runner.common.types import StateDict
 from runner.config import Config
 from runner.engine.checks import epochs_in
-from runner.engine.monitor import Monitor
+from runner.engine.trainer import Trainer
 from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
 from runner.experiment.assembly.training import Training
 from runner.hooks import EarlyStop
@@ -17,6 +17,7 @@ from runner.optim.scheduled import ScheduledOptimizer
 from runner.optim.schedulers import Unit
 
 Optimizers = dict[str, ScheduledOptimizer]
+_PARAMETERS = ("params", "param_names")
 
 
 class Course:
@@ -28,13 +29,12 @@ class Course:
     """
 
     def __init__(
-        self, config: Config, training: Training, monitor: Monitor, stretch: int = 1
+        self, config: Config, training: Training, trainer: Trainer, stretch: int = 1
     ) -> None:
         budget, loader = config.settings.trainer, training.data.loaders["train"]
         epochs, steps = (count and count * stretch for count in (budget.epochs, budget.steps))
-        self.counter = Counter(
-            loader.steps_per_epoch(budget.accumulate), epochs=epochs, steps=steps
-        )
+        per_epoch = loader.steps_per_epoch(budget.accumulate)
+        self.counter = Counter(per_epoch, epochs=epochs, steps=steps)
         is_scheduled = any(each.scheduler for each in optimizer_sections(config).values())
         if is_scheduled and config.settings.facts.total_steps != self.counter.total_steps:
             config = config.with_facts(total_steps=self.counter.total_steps)
@@ -44,9 +44,10 @@ class Course:
             self.optimizers = build_optimizers(config, model, task, length)
         self._schedules = [each.schedule for each in self.optimizers.values() if each.schedule]
         for schedule in self._schedules:
-            schedule.follow_monitor(monitor.direction)
-        section, self._monitor = config.settings.hooks.early_stop, monitor
+            schedule.follow_monitor(trainer.monitor.direction)
+        section, self._monitor = config.settings.hooks.early_stop, trainer.monitor
         self.early_stop = EarlyStop(**dict(section)) if section else None
+        self.can_stop = bool(section and section.patience is not None)
         self.has_stopped = False
         self.rates = rates_of(self.optimizers)
         """The rates of the next step."""
@@ -97,11 +98,7 @@ class Course:
 
     def has_settings_of(self, optimizers: Optimizers) -> bool:
         """Whether the real optimizers' settings are still only what their schedules made them."""
-
-        def settings(each: ScheduledOptimizer) -> list[StateDict]:
-            return [_without_parameters(group) for group in each.optimizer.param_groups]
-
-        return all(settings(each) == settings(optimizers[n]) for n, each in self.optimizers.items())
+        return all(_settings(own) == _settings(optimizers[n]) for n, own in self.optimizers.items())
 
 
 def rates_of(optimizers: Optimizers) -> list[object]:
@@ -114,21 +111,18 @@ def adopt(checkpoint: StateDict, own: StateDict) -> None:
     """Put `own`, a course's state, into another trial's checkpoint of the same step."""
     for name, state in own["optimizers"].items():
         saved = checkpoint["step"]["optimizers"][name]
-        groups = zip(
-            saved["optimizer"]["param_groups"], state["optimizer"]["param_groups"], strict=True
-        )
+        old_groups, new_groups = (each["optimizer"]["param_groups"] for each in (saved, state))
         saved["optimizer"]["param_groups"] = [
-            new | {key: old[key] for key in _PARAMETERS if key in old} for old, new in groups
+            new | {key: old[key] for key in _PARAMETERS if key in old}
+            for old, new in zip(old_groups, new_groups, strict=True)
         ]
         _replace(saved, "scheduler", state.get("scheduler"))
     _replace(checkpoint["hooks"], "early_stop", own["early_stop"])
 
 
-_PARAMETERS = ("params", "param_names")
-
-
-def _without_parameters(group: StateDict) -> StateDict:
-    return {key: value for key, value in group.items() if key not in _PARAMETERS}
+def _settings(scheduled: ScheduledOptimizer) -> list[StateDict]:
+    groups = scheduled.optimizer.param_groups
+    return [{key: group[key] for key in group if key not in _PARAMETERS} for group in groups]
 
 
 def _replace(state: StateDict, key: str, value: object) -> None:

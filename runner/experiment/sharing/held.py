@@ -3,12 +3,13 @@
 import hashlib
 import logging
 import os
+import re
 import sys
 import warnings
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
+from inspect import getsource
 from pathlib import Path, PurePath
 from types import FunctionType, GeneratorType, MethodType, ModuleType
 
@@ -18,7 +19,8 @@ from torch.utils.data import DataLoader
 
 from runner.common.counter import Counter
 from runner.common.tensors.attributes import has_state_dict
-from runner.common.tensors.digests import add_to
+from runner.common.tensors.digests import MOST_BYTES, add_to
+from runner.common.tensors.memory_layout import is_strided
 from runner.common.tensors.rng import generator_state
 from runner.common.trees import is_within, leaves
 from runner.config import Config
@@ -30,8 +32,11 @@ from runner.loading.dataset_state import held_generators, unwrapped
 from runner.tasks.base import stateful_parts
 from runner.tasks.inspection import validation_model
 
-_MOST_ITEMS, _MOST_VALUES = 1024, 2**20
-"""A longer list, or a larger array, is sampled."""
+_LARGEST_ARRAY = 2**31
+"""In bytes. It would take too long to see whether a larger one has changed."""
+_READS_COMMAND = re.compile(r"argv\b|\b(parse_known_args|cmdline|HydraConfig)\b")
+_RUN_AS_SCRIPT = re.compile(r"(?m)^if __name__ == .__main__.:.*\n(?:[ \t].*\n?|\r?\n)*")
+_CONTAINERS = ("builtins", "collections")
 _REDUCIBLE = ("builtins", "itertools", "functools")
 """These modules' iterators and partial functions show their state only to pickle."""
 
@@ -56,12 +61,8 @@ def held_state(trainer: Trainer, training: Training, unsaved: bool) -> dict[str,
     }
     skipped: list[object] = [task]
     if unsaved:
-        parts = [
-            trainer.model,
-            validation_model(task, trainer.model),
-            *stateful_parts(task).values(),
-        ]
-        for part in parts:
+        models = trainer.model, validation_model(task, trainer.model)
+        for part in (*models, *stateful_parts(task).values()):
             if isinstance(part, nn.Module):
                 skipped += part.state_dict(keep_vars=True).values()
             else:
@@ -69,7 +70,7 @@ def held_state(trainer: Trainer, training: Training, unsaved: bool) -> dict[str,
         skipped += trainer.step.of_task.values()
         for data in (each.dataset if isinstance(each, DataLoader) else each for each in sets):
             skipped += [*held_generators(data), *filter(has_state_dict, [unwrapped(data)])]
-        skipped = [each for each in skipped if each is task or not _is_built_in(each)]
+        skipped = [each for each in skipped if each is task or not _resumes_exactly(each)]
     walk = _Walk({each.__name__ for each in modules}, skipped)
     digests = {name: walk.digest(holder) for name, holder in holders.items()}
     return {name: digest for name, digest in digests.items() if digest != walk.digest(None)}
@@ -94,12 +95,19 @@ def changed_holder(trainer: Trainer, before: dict[str, str], now: dict[str, str]
     return next((name for name in changed if name not in saved), None)
 
 
-def is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("runner.")
+def outside_inputs(config: Config) -> tuple[bool, dict[str, str]]:
+    """Whether the user's code may read the command line, and the variables that it names."""
+    source = ""
+    for module in _own_modules(config):
+        with suppress(OSError, TypeError):
+            source += _RUN_AS_SCRIPT.sub("", getsource(module))
+    names = sorted(os.environ.keys() & re.findall(r"""["'](\w+)["']""", source))
+    return bool(_READS_COMMAND.search(source)), {name: os.environ[name] for name in names}
 
 
-def _is_built_in(value: object) -> bool:
-    return is_built_in(type(value)) and not isinstance(value, Counter)  # It holds the budget.
+def _resumes_exactly(value: object) -> bool:
+    """This package's objects do, but a counter also holds the budget."""
+    return is_within(type(value).__module__, "runner") and not isinstance(value, Counter)
 
 
 class _Walk:
@@ -121,7 +129,7 @@ class _Walk:
         return self._digest.hexdigest()
 
     def _visit(self, value: object, counts: bool) -> None:
-        """The values in runner's own objects don't count, as those resume exactly."""
+        """`counts` is false for the values in an object that resumes exactly."""
         if value is None or isinstance(value, ModuleType | logging.Logger):
             return
         if isinstance(value, str | bytes | int | float | complex | np.generic | range | PurePath):
@@ -129,14 +137,11 @@ class _Walk:
         elif id(value) not in self._skipped and (id(value), counts) not in self._seen:
             self._seen[id(value), counts] = value  # Holding it keeps its id from being reused.
             if isinstance(value, Tensor | np.ndarray):
-                if counts:
-                    add_to(self._digest, _sample(value), objects=True)
-            elif type(value).__module__ in ("builtins", "collections") and isinstance(
-                value, Collection
-            ):
+                add_to(self._digest, _pieces(value) if counts else None, objects=True)
+            elif isinstance(value, Collection) and type(value).__module__ in _CONTAINERS:
                 self._queue += ((item, counts) for item in _items(value))
             else:
-                counts = not _is_built_in(value)
+                counts = not _resumes_exactly(value)
                 self._queue += ((part, counts) for part in self._parts(value))
 
     def _parts(self, value: object) -> list[object]:
@@ -177,13 +182,18 @@ def _items(container: Collection[object]) -> list[object]:
     """The length and the items, or of a mapping the keys and the values."""
     if isinstance(container, set | frozenset):  # The order of a set depends on the process.
         container = sorted(container, key=repr)
-    parts = (container, container.values()) if isinstance(container, Mapping) else (container,)
-    stride = len(container) // _MOST_ITEMS + 1
-    return [len(container), *(item for part in parts for item in islice(part, 0, None, stride))]
+    values = container.values() if isinstance(container, Mapping) else ()
+    return [len(container), *container, *values]
 
 
-def _sample(array: Tensor | np.ndarray) -> object:
-    with suppress(RuntimeError, NotImplementedError):  # A sparse or nested tensor can't be cut.
-        if (size := int(np.prod(array.shape))) > _MOST_VALUES:
-            array = array[:: size // _MOST_VALUES + 1]
-    return array
+def _pieces(array: Tensor | np.ndarray) -> object:
+    """The array in pieces that `add_to` reads whole, since a sample would miss a changed row."""
+    if isinstance(array, np.memmap) and array.mode == "r":
+        return array.shape
+    is_dense = isinstance(array, np.ndarray) or is_strided(array)
+    if not is_dense or array.nbytes <= MOST_BYTES // 2:
+        return array
+    if array.nbytes > _LARGEST_ARRAY and not isinstance(array, nn.Parameter):
+        raise OverflowError
+    values, length = array.reshape(-1), MOST_BYTES // 16
+    return [values[start : start + length] for start in range(0, len(values), length)]

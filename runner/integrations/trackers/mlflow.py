@@ -40,6 +40,7 @@ class MLflow(Tracker):
     """
 
     title = "MLflow"
+    shares_steps = True
 
     def __init__(
         self,

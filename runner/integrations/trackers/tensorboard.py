@@ -27,6 +27,7 @@ class TensorBoard(Tracker):
     """Writes event files to tensorboard/ in the run's folder, or to a subfolder of `dir`."""
 
     title = "TensorBoard"
+    shares_steps = True
 
     def __init__(self, dir: str | None = None, rows: bool = False) -> None:
         super().__init__(rows)

@@ -35,6 +35,7 @@ class WandB(Tracker):
     """
 
     title = "W&B"
+    shares_steps = True
 
     def __init__(
         self,

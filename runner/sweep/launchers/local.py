@@ -213,6 +213,7 @@ def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
     from runner.data.preprocessing import store_preprocessing
     from runner.experiment.assembly.data import build_data
     from runner.experiment.assembly.facts import with_task_fact
+    from runner.hooks.worst import read_cells_ahead
 
     config = examples[0][1]
     trainer = config.settings.trainer
@@ -225,6 +226,8 @@ def _build_shared(examples: Sequence[Example]) -> dict[str, object]:
         shared[_data_key(config)] = built = build_data(with_task_fact(config))
         # Storing the preprocessing builds a pydantic schema, which the trials then inherit.
         store_preprocessing(getattr(built.data, "preprocessing", None))
+        if config.settings.hooks.worst:
+            read_cells_ahead(getattr(built.data, "val", None))
     return shared if _open_files() <= before else {}
 
 
