@@ -82,9 +82,21 @@ def with_batch_facts(
         facts |= old.target_scale(splits)
     targets = 0 if splits.target_transform else len(splits.target_mean or ())
     if targets and (scale := trained_scale(config, targets)):
-        findings.decide("The model's head is trained, so the targets take its scale.")
-        facts |= {name: (old and old.fact(name)) or own for name, own in scale.items()}
+        if _is_within_reach(splits, scale):
+            findings.decide("The model's head is trained, so the targets take its scale.")
+            facts |= {name: (old and old.fact(name)) or own for name, own in scale.items()}
+        else:
+            findings.decide(
+                "The targets are far from the trained head's scale, so they keep theirs."
+            )
     return config.with_facts(**facts)
+
+
+def _is_within_reach(splits: Splits, scale: Mapping[str, list[float]]) -> bool:
+    """Whether fine-tuning can take a head from its scale to the targets', unlike to prices, say."""
+    mean, std = np.array([splits.target_mean, splits.target_std])
+    spread, shift = np.array([std, abs(mean - scale["target_mean"])]) / scale["target_std"]
+    return bool(((spread > 0.01) & (spread + shift < 20)).all())
 
 
 def count_classes(labels: list[np.ndarray], config: Config) -> int:

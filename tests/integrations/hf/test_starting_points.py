@@ -56,7 +56,7 @@ def test_an_adapter_on_a_tied_layer_needs_an_export(tiny, pairs, train):
 
 def test_a_regression_starts_with_the_heads_own_predictions(tiny, pairs, train, predict):
     words = (*tiny("bert", initializer_range=0.2), *TABLE, "task=regression", *STILL)
-    rows = [row | {"answer": 50 + n * 0.7} for n, row in enumerate(pairs)]
+    rows = [row | {"answer": 5 + n * 0.07} for n, row in enumerate(pairs)]
     Path("qa.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
     def first(run):
@@ -73,6 +73,10 @@ def test_a_regression_starts_with_the_heads_own_predictions(tiny, pairs, train, 
     train(*words, "model.name=out", *LORA)
     train(*words, "model.name=out", "init_from=run", run="next")
     assert [first("run"), first("next")] == pytest.approx([wanted] * 2, abs=1e-5)
+    prices = [row | {"answer": 50_000 + n * 70} for n, row in enumerate(pairs)]
+    Path("qa.jsonl").write_text("\n".join(map(json.dumps, prices)))
+    train(*words, "model.name=out", run="prices")
+    assert 45_000 < first("prices") < 57_000
 
 
 def test_an_onnx_output_may_have_an_operators_name(tmp_path):
