@@ -130,8 +130,8 @@ def test_a_sweep_takes_more_values_and_seeds_but_no_other_change(toy):
     runner.sweep.run(["model.width=2,3", "hydra.sweep.dir=s"], quiet=True)
     before = (toy.path / "s/sweep.json").read_text()
     for words, said in [
-        (["loader.batch_size=9"], "loader.batch_size: 32 -> 9"),
-        (["seed=1,2", "optimizer.lr=0.1"], "optimizer.lr: 0.05 -> 0.1"),
+        (["trainer.device=cpu"], "trainer.device: .* -> .?cpu"),
+        (["seed=1,2", "hooks.log.every=7"], "hooks.log.every: .* -> 7"),
         (["sweep.folds=2"], "sweep.folds: 1 -> 2"),
     ]:
         with pytest.raises(UserError, match=said):
