@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="in place of each workload's own number")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--without", default="?", help="leave out contenders so named, as fp32")
     options = parser.parse_args()
     with options.file.open(newline="", encoding="utf-8") as opened:
         all_rows = list(csv.DictReader(opened))
@@ -146,6 +147,7 @@ def main() -> None:
         rows = random.Random(0).sample(all_rows, options.rows or WORKLOADS[name].rows)
         with tempfile.TemporaryDirectory() as folder:
             commands = WORKLOADS[name].contenders(rows, Path(folder))
+            commands = {key: words for key, words in commands.items() if options.without not in key}
             # In turns, so that a busy minute hits them alike.
             scored = [options.test_file if name == "embedding" else None]
             scored += [None] * (options.repeats - 1)
