@@ -42,7 +42,8 @@ class Workload(NamedTuple):
 
 def ours(name: str, file: Path, batch_size: int, rate: float, *more: str) -> list[object]:
     words = [RUNNER, "train", "model=hf", f"model.name={name}", "data=table", f"data.path={file}"]
-    words += ["split.val=0", "trainer.epochs=1", "trainer.clip_norm=1", "scheduler=cosine"]
+    words += ["split.val=0", "trainer.epochs=1", "trainer.clip_norm=1", "optimizer.weight_decay=0"]
+    words += ["scheduler=wsd", "scheduler.warmup=0", "scheduler.decay=0.999"]  # As the peers'.
     return [*words, f"loader.batch_size={batch_size}", f"optimizer.lr={rate}", *more]
 
 
@@ -112,8 +113,8 @@ def embedding(rows: Rows, folder: Path) -> Commands:
 
 WORKLOADS = {
     "classifier": Workload(2400, classifier),
-    "chats": Workload(480, chats),
-    "preference": Workload(160, preference),
+    "chats": Workload(160, chats),
+    "preference": Workload(80, preference),
     "embedding": Workload(2400, embedding),
 }
 

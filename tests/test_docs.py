@@ -83,8 +83,10 @@ def write_samples(project):
     random = np.random.default_rng(0)
     x = random.normal(size=(80, 3)).round(3)
     rows = [f"{a},{b},{'ab'[int(c > 0)]},{'yes' if a + c > 0 else 'no'}" for a, b, c in x]
-    for name in ("churn.csv", "march.csv", "new.csv", "export/part-0.csv", "export/part-1.csv"):
+    for name in ("churn.csv", "new.csv", "export/part-0.csv", "export/part-1.csv"):
         project.write(name, "\n".join(["age,spend,plan,churned", *rows]))
+    later = (row.replace(",", "1,", 1) for row in rows)
+    project.write("march.csv", "\n".join(["age,spend,plan,churned", *later]))
     posts = [f'{{"length": {a}, "spam": {int(b > 0)}, "rude": {int(c > 0)}}}' for a, b, c in x]
     project.write("posts.jsonl", "\n".join(posts))
     book = openpyxl.Workbook()

@@ -12,6 +12,11 @@ import datasets
 import peft
 import trl
 
+MODEL_SETTINGS = {
+    "fp32": {"dtype": "float32"},
+    "bf16": {"dtype": "bfloat16", "attn_implementation": "eager"},  # Faster than sdpa in 16 bits.
+}
+
 
 def main(kind: str, name: str, file: str, batch_size: str, rate: str, precision: str) -> None:
     settings = {
@@ -22,7 +27,7 @@ def main(kind: str, name: str, file: str, batch_size: str, rate: str, precision:
         "use_cpu": True,
         "activation_checkpointing": False,
         "bf16": precision == "bf16",
-        "model_init_kwargs": {"dtype": "bfloat16" if precision == "bf16" else "float32"},
+        "model_init_kwargs": MODEL_SETTINGS[precision],
     }
     given = {
         "train_dataset": datasets.Dataset.from_json(file, cache_dir="datasets"),

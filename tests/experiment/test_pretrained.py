@@ -19,7 +19,7 @@ def test_any_model_factory_can_keep_files_in_the_run(tmp_path, monkeypatch):
     assert not (tmp_path / "pretrained").exists()
 
     keeps = KeptFiles(lambda place, arguments: {"files": str(place)}, save_classes)
-    monkeypatch.setattr(mlp, "MLP", keeps(lambda: None))
+    monkeypatch.setattr(mlp, "MLP", keeps(lambda files=None: None))
     keep_pretrained(config, splits, nn.Identity(), folder)
     assert (tmp_path / "pretrained/classes.txt").read_text() == "a b"
     assert from_run_folder(config, folder).settings.model["files"] == str(tmp_path / "pretrained")

@@ -156,8 +156,8 @@ def test_a_sweep_resumes_and_prunes_as_in_its_release(project, name):
     assert contents("run/000") | contents("run/001") == done
     if behind:
         logged, then = (read(each / "003/metrics.jsonl") for each in (Path("run"), expected))
-        trained = [row for row in then if not any(key.startswith("test/") for key in row)]
-        assert_holds(logged, trained, tolerance)
+        then[-1] = without(then[-1], "train/loss", "lr")  # Only a run that ends logs out of turn.
+        assert_holds(logged, then, tolerance)
         for name in ("003/weights/last.safetensors", "003/weights/best.safetensors"):
             assert_same_weights(Path("run", name), expected / name, tolerance)
     for trial in ("002",) if behind else ("002", "003"):

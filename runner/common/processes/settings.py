@@ -32,7 +32,8 @@ def usable_cores() -> int:
 
 def reuse_freed_memory() -> None:
     """Have glibc keep a step's freed activations, or every step pays to fault them in again."""
-    _set_allocator(mapped_from=2**25, kept=2**31 - 1)  # These are glibc's upper limits.
+    for largest in (2**25, 2**27):  # Before 2.35, glibc takes no more than the first.
+        _set_allocator(mapped_from=largest, kept=2**31 - 1)
 
 
 def return_freed_memory() -> None:

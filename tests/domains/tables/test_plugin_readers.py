@@ -26,7 +26,7 @@ def read_first(table, *, first_rows: int):
 MANIFEST = """
 [table_readers]
 first = { target = "firsts:read_first", options = ["first_rows"] }
-pairs = { target = "never_imported:read", options = ["chosen"], tasks = ["preference"] }
+spans = { target = "never_imported:read", options = ["context"], tasks = ["answering"] }
 """
 
 
