@@ -33,7 +33,7 @@ _KEYS = ("input_ids", "attention_mask", "target", "labels")
 
 
 class Embedding(Task, SplitEvents):
-    """Each query picks its document from the distinct ones of the step's batch, or of the split.
+    """Each query picks its document from those of the step's batch, or of the held-out split.
 
     A batch has the queries' `input_ids` and `attention_mask`, shaped (N, T). `target` (N, D, T) has
     the ids of each row's document and negatives, with padding as `~id`. `labels` (N, 1 + D) has a
@@ -92,7 +92,7 @@ class Embedding(Task, SplitEvents):
                 self._held_out.add(**own)
         places = torch.searchsorted(own["known"], labels).clamp(max=len(own["known"]) - 1)
         vectors, extras = own["vectors"][places], {"similarity": self.similarity}
-        mean = self._mean_loss(corpus, loss)
+        mean = self._mean_loss(corpus, loss, corpus.copies)
         return BatchResult(mean, output=vectors, target=labels, extras=extras)
 
     def similarities(self, queries: Tensor, documents: Tensor) -> Tensor:
@@ -120,7 +120,8 @@ class Embedding(Task, SplitEvents):
         if held_out is None:
             return {}
         corpus = Corpus(self.whole_batch(held_out.rows()))
-        return {"loss": self._mean_loss(corpus, self.val_loss or self.loss).item()}
+        once = torch.ones_like(corpus.copies)
+        return {"loss": self._mean_loss(corpus, self.val_loss or self.loss, once).item()}
 
     def predict(self, output: ModelOutput) -> Tensor:
         is_named = isinstance(output, Mapping) and EMBEDDING in output
@@ -151,14 +152,19 @@ class Embedding(Task, SplitEvents):
         labels = batch["labels"]
         return {"labels": labels, "known": labels.new_tensor(known), "vectors": vectors}
 
-    def _mean_loss(self, corpus: Corpus, loss: Loss) -> Tensor:
-        sums, rows = [], 0
+    def _mean_loss(self, corpus: Corpus, loss: Loss, copies: Tensor) -> Tensor:
+        """The loss with that many `copies` of each document, which one column stands for.
+
+        In training they count, so that a frequent document isn't favoured just for being so.
+        """
+        sums, rows, shifts = [], 0, copies.log()
         with torch.autocast(corpus.queries.device.type, enabled=False):  # Scaled logits need fp32.
             for queries, target, relevant in corpus.by_row():
-                logits = self.similarities(queries, corpus.documents)
+                logits = self.similarities(queries, corpus.documents) + shifts
                 # A query's other documents are neither its target nor negatives.
                 logits = logits.masked_fill(relevant.scatter(1, target[:, None], False), -torch.inf)
-                sums.append(self.compare(logits, target, None, loss).loss * len(target))
+                mean = self.compare(logits, target, None, loss).loss
+                sums.append(mean * len(target) + shifts[target].sum())  # One copy is the target.
                 rows += len(target)
         return torch.stack(sums).sum() / rows
 

@@ -36,7 +36,7 @@ class Corpus:
     def __init__(self, rows: Mapping[str, Tensor]) -> None:
         labels, (known, order) = rows["labels"], rows["known"].sort(stable=True)
         queries, query_of = labels[:, 0].unique(return_inverse=True)
-        documents = labels[:, 1:][labels[:, 1:] != NO_TEXT].unique()
+        documents, self.copies = labels[:, 1:][labels[:, 1:] != NO_TEXT].unique(return_counts=True)
         self.queries = rows["vectors"][order[torch.searchsorted(known, queries)]]
         self.documents = rows["vectors"][order[torch.searchsorted(known, documents)]]
         self._query_of, by_query = query_of.sort(stable=True)

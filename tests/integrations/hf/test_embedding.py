@@ -89,7 +89,9 @@ def assert_trained_like(project, run, wanted):
 
 @pytest.mark.parametrize("size, accumulate", [(12, 1), (4, 3)])
 def test_loss_and_gradients_are_the_librarys(project, tiny, train, size, accumulate):
-    model, rows = tiny("bert", **STEADY), write(make_rows(21))
+    model, rows = tiny("bert", **STEADY), make_rows(21)
+    rows[1]["d"] = rows[5]["d"] = rows[6]["n"] = rows[0]["d"]
+    write(rows)
     batching = [f"loader.batch_size={size}", f"trainer.accumulate={accumulate}"]
     train(*model, *DATA, "data.negative=n", *SGD, *IN_ORDER, *batching)
     assert_trained_like(project, "run", library_steps("bert", rows, 12))
@@ -141,14 +143,14 @@ def test_accumulation_replays_dropout(tiny, train):
     )
 
 
-def test_a_repeated_text_is_one_candidate_and_is_embedded_once(project, tiny, train):
+def test_a_repeated_text_is_embedded_once_and_is_no_negative_of_its_query(project, tiny, train):
     model = tiny("bert", **STEADY)
     pairs = [("lost", "card"), ("my card", "card"), ("why", "fee"), ("why", "bank"), ("a", "fee")]
     negatives = ["fee", "", "help", None, "fee"]
     write([{"q": q, "d": d, "n": n} for (q, d), n in zip(pairs, negatives, strict=True)])
     project.write("counting.py", COUNTING)
     train(*model, *DATA, "data.negative=n", *IN_ORDER, "task._target_=counting.Counting")
-    oracle, documents = library("bert"), ["card", "fee", "bank", "help"]
+    oracle, documents = library("bert"), [*(d for _, d in pairs), *filter(None, negatives)]
     losses = []
     for query, document in pairs:
         own = [d for d in documents if d == document or (query, d) not in pairs]
