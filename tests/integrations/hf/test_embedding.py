@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import runner
 from runner.errors import ConfigError, DataError, UserError
 
-pytestmark = [pytest.mark.needs("language"), pytest.mark.slow]
+pytestmark = [pytest.mark.needs("language", "tables"), pytest.mark.slow]
 
 WORDS = ["the", "a", "card", "bank", "lost", "my", "why", "is", "pending", "fee", "twice", "help"]
 STEADY = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
