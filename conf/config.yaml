@@ -40,6 +40,7 @@ loader:
   inputs: 1 # How many parts of a sample are inputs: 2 for (a, b, target).
   pack: auto # Whether a transformer skips its padding.
   shard: auto # With several processes. own: the data shards itself. never: each reads it all.
+  seeding: batch # sample: a Dataset's random draws don't depend on the batch size or the processes.
 trainer:
   epochs: 20 # The budget is epochs or steps. Setting one clears the other.
   steps: null

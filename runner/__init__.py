@@ -1,9 +1,15 @@
 """An exact, fast experiment runner for PyTorch."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from runner.version import __version__ as __version__
+
+# By default an idle OpenMP thread spins for milliseconds. On a busy machine it then takes the core
+# from the thread that it waits for. This is read when torch is imported, and changes no result.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 # The names are loaded on first use, so that the command starts without torch.
 _NAMES = {

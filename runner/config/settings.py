@@ -61,6 +61,7 @@ class LoaderSettings(Section):
     inputs: Whole1
     pack: Flag | Auto
     shard: Annotated[Literal["auto", "own", "never"], any_case()]
+    seeding: Annotated[Literal["batch", "sample"], any_case()]
     collate: object
     """A function's dotted name, a Node or None. It is checked when it is built."""
 

@@ -53,6 +53,8 @@ class LoadOptions:
     replaces: DataLoader[Sample] | None = None
     """The user's DataLoader that the loader stands in for. Its worker settings are kept."""
     shard: Literal["auto", "own", "never"] = "never"
+    seeding: Literal["batch", "sample"] = "batch"
+    """What the global generators are seeded for, as a map-style data set is read."""
 
     def __post_init__(self) -> None:
         if type(self.batch_size) is not int or self.batch_size < 1:
@@ -66,7 +68,8 @@ class LoadOptions:
         """The options for a split. Held-out data is read whole, and in its own order."""
         if split == "train":
             return self
-        return replace(self, split=split, shuffle=False, drop_last=False)
+        # Seeding each sample keeps a score the same at any batch size and number of processes.
+        return replace(self, split=split, shuffle=False, drop_last=False, seeding="sample")
 
 
 class Loader(ABC):

@@ -254,13 +254,14 @@ def _is_dense(field: object) -> bool:
 
 
 class _Fetcher(Dataset[MicroBatch]):
-    """Loads one batch. A sample's random draws depend on (seed, epoch, index) and nothing else."""
+    """Loads one batch. Its random draws depend on (seed, epoch, indices) and nothing else."""
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
         self.dataset, self.collate = dataset, options.collate_fn
         self.key = (options.seed, "sample", options.split)
-        self._seeding = SampleSeeding(dataset, self.collate)
         self._fetches_batches = fetches_batches(dataset)
+        by_sample = options.seeding == "sample" and not self._fetches_batches
+        self._by_sample = SampleSeeding(dataset, self.collate) if by_sample else None
         # Unless reseeded, these generators would repeat in each worker, and differ on a resume.
         self._generators = held_generators(dataset)
         if self._generators:
@@ -273,10 +274,12 @@ class _Fetcher(Dataset[MicroBatch]):
         base = rng.derive_seed(*self.key, epoch)
         if self._generators:
             reseed(self._generators, rng.derive_seed(base, indices))
+        if self._by_sample is not None:
+            return self._by_sample.batch(indices, base), rows
+        rng.seed_all(rng.derive_seed(base, indices))
         if self._fetches_batches:
-            rng.seed_all(rng.derive_seed(base, indices))
             return self.collate(self.dataset.__getitems__(indices)), rows
-        return self._seeding.batch(indices, base), rows
+        return self.collate([self.dataset[index] for index in indices]), rows
 
 
 class _Requests:

@@ -67,6 +67,7 @@ _OLD_DEFAULTS = (
     OldDefault(2, "data.rare_positive", False, _TABLE),
     OldDefault(2, "data.scale", False, "runner.data.arrays.load_arrays"),
     OldDefault(3, "data.revision", 3, _TABLE),
+    OldDefault(3, "loader.seeding", "sample"),
     OldDefault(3, "model.head", None, _HF),
     OldDefault(3, "model.pad_id", None, _HF),
     OldDefault(3, "evaluators.text_match.tokenize", "13a", "runner.evaluators.TextMatch"),

@@ -28,14 +28,24 @@ def by_index(loader, epoch):
     return found
 
 
-def test_a_samples_draws_depend_on_seed_epoch_and_index_alone():
+@pytest.mark.parametrize("seeding", ["batch", "sample"])
+def test_draws_never_repeat_and_do_not_depend_on_the_workers(seeding):
     def read(epoch=0, **options):
-        return by_index(make_loader(Draws(), LoadOptions(**options)), epoch)
+        options = LoadOptions(batch_size=4, seeding=seeding, **options)
+        return by_index(make_loader(Draws(), options), epoch)
 
-    assert read(batch_size=4) == read(batch_size=7, workers=2)
-    assert dict(read()) == dict(read(shuffle=False))
+    assert read() == read(workers=2)
     draws = [x for found in (read(), read(1), read(seed=1)) for _, row in found for x in row]
     assert len(set(draws)) == 3 * 23 * 3
+
+
+@pytest.mark.parametrize(("split", "seeding"), [("train", "sample"), ("val", "batch")])
+def test_a_samples_draws_can_depend_on_seed_epoch_and_index_alone(split, seeding):
+    def read(**options):
+        options = LoadOptions(seeding=seeding, **options).for_split(split)
+        return dict(by_index(make_loader(Draws(), options), 0))
+
+    assert read(batch_size=4) == read(batch_size=7, shuffle=False)
 
 
 def test_jumping_into_an_epoch_loads_only_what_is_left():

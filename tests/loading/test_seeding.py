@@ -31,7 +31,7 @@ def test_a_generator_that_is_first_used_late_is_seeded_for_its_sample(draw):
     for index in range(len(data)):
         with rng.fork_rng(rng.derive_seed(0, "sample", "train", 2) ^ index):
             expected.append(data[index][0])
-    loader = make_loader(data, LoadOptions(batch_size=4, shuffle=False))
+    loader = make_loader(data, LoadOptions(batch_size=4, shuffle=False, seeding="sample"))
     assert [x for batch, _ in loader.micro_batches(2) for x in batch[0].tolist()] == expected
 
 

@@ -131,6 +131,7 @@ def make_loaders(
         ranks=ranks,
         may_change=config.settings.hooks.has_own or splits.made_by is not None,
         shard=settings.shard,
+        seeding=settings.seeding,
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
     loaders = {}
