@@ -120,7 +120,7 @@ class Bench:
 
         folder = self.folder / run
         result = json.loads((folder / "result.json").read_text())
-        found: dict[str, object] = {"result.json": result | {"dir": None}}
+        found: dict[str, object] = {"result.json": result | {"dir": None, "seconds": None}}
         found["metrics.jsonl"] = (folder / "metrics.jsonl").read_bytes()
         for which in ("last", "best"):
             weights = load_file(folder / "weights" / f"{which}.safetensors")

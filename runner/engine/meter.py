@@ -1,8 +1,10 @@
-"""Means of the loss and other batch values, read from the device only when they are wanted."""
+"""Measuring training without waiting for the device: means of batch values, and time."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from time import perf_counter
 from typing import Literal, TypedDict, get_args
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, NonFiniteError
+from runner.store.timing import PHASES, Phase
 from runner.tasks.batches import DeferredChecks
 
 Number = Tensor | float
@@ -98,6 +101,37 @@ def pooled(windows: list[Totals], shared: str | None = None) -> Totals:
     return totals
 
 
+class Clock:
+    """The host's time in each phase since the loop began. No checkpoint holds it."""
+
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.samples = 0.0
+        """This process's rows. `Meter.take` replaces them by the mean over all processes."""
+        self._phase: Phase | None = None
+        self._since = 0.0
+
+    def switch(self, phase: Phase) -> None:
+        now = perf_counter()
+        if self._phase:
+            self.seconds[self._phase] += now - self._since
+        self._phase, self._since = phase, now
+
+    @contextmanager
+    def timing(self, phase: Phase) -> Iterator[None]:
+        """Count the block as `phase`, unless the loop has not begun."""
+        if outer := self._phase:
+            self.switch(phase)
+        yield
+        if outer:
+            self.switch(outer)
+
+    def read(self) -> dict[Phase, float]:
+        if self._phase:
+            self.switch(self._phase)
+        return self.seconds
+
+
 class Meter:
     """The training loss of each step, averaged since the last log and the last evaluation."""
 
@@ -106,7 +140,7 @@ class Meter:
         self.reset()
 
     def reset(self) -> None:
-        self.loss = Series()
+        self.loss, self.clock = Series(), Clock()
         self._others: dict[str, Series] = defaultdict(Series)
         self.latest = math.nan
         """The mean loss of the steps last read. Using it doesn't wait for the device."""
@@ -120,8 +154,9 @@ class Meter:
 
     def read(self) -> None:
         """Fetch what is pending, and raise if a loss was not finite. This waits for the device."""
-        self._checks.raise_failed()
-        losses = self.loss.drain()
+        with self.clock.timing("compute"):  # A device may still be working on earlier steps.
+            self._checks.raise_failed()
+            losses = self.loss.drain()
         for offset, (loss, count) in enumerate(losses, start=1):
             if count and not math.isfinite(loss):
                 raise NonFiniteError(
@@ -142,7 +177,9 @@ class Meter:
         """The means since this window was last taken."""
         self.read()
         totals, self._windows[window] = self._windows[window], {}
-        totals = pooled(self._ranks.gather(totals), shared="loss")
+        parts = self._ranks.gather((totals, self.clock.samples))
+        self.clock.samples = sum(samples for _, samples in parts) / len(parts)
+        totals = pooled([each for each, _ in parts], shared="loss")
         return {name: mean(total) for name, total in totals.items()}
 
     def state_dict(self) -> MeterState:

@@ -269,21 +269,27 @@ class Trainer:
 
     def _loop(self, planned: int | None) -> None:
         """Take steps until training ends. `planned` is the total that schedulers were sized for."""
-        counter, hooks, step = self.counter, self.hooks, self.step
+        counter, hooks, step, clock = self.counter, self.hooks, self.step, self.step.meter.clock
         began = time.monotonic() - counter.minutes * 60
         by_minute = any(hook.schedule and hook.schedule.unit == "minute" for hook in hooks.values())
         same_clock = self.ranks.all_reduce_max(by_minute)[0]
         while not self.ending:
+            clock.switch("hooks")
             if counter.is_first_step_of_epoch:
                 self.task.carried = None
                 hooks.emit("on_epoch_start", self)
             position = (counter.epoch, counter.step_in_epoch, self.accumulate)
+            clock.switch("loading")
             for batches, ends_epoch in self.train_data.steps(*position):
+                clock.switch("hooks")
                 if ends_epoch is not None:
                     counter.set_epoch_length(ends_epoch)
                 for listener in hooks.listeners["on_step_start"]:
                     listener(self)
+                clock.switch("compute")
                 step.run(batches)
+                for _, rows in batches:
+                    clock.samples += rows
                 minutes = (time.monotonic() - began) / 60
                 counter.advance(self.ranks.all_reduce_max(minutes)[0] if same_clock else minutes)
                 step.step_schedulers("step", counter.step)
@@ -291,8 +297,10 @@ class Trainer:
                     step.step_schedulers("epoch", counter.epoch)
                     if planned is not None and counter.total_steps != planned:
                         checks.check_planned_length(step.optimizers.values(), planned, counter)
+                clock.switch("hooks")
                 if self._after_step():
                     return
+                clock.switch("loading")
 
     def _after_step(self) -> bool:
         """Evaluate, decide, report and checkpoint. Returns whether to leave the loop."""
@@ -368,7 +376,7 @@ class Trainer:
         model = validation_model(self.task, self.model)
         self.ranks.broadcast_buffers(model)
         scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
-        with self.step.evaluation_weights():
+        with self.step.meter.clock.timing("evaluation"), self.step.evaluation_weights():
             return self.ranks.with_weights(model, scoring, casts=True)
 
     def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:

@@ -33,7 +33,7 @@ from runner.experiment.provenance.same_data import matches_record
 from runner.experiment.saved import Job, SavedRun
 from runner.experiment.start import show_start, write_start
 from runner.hooks.checkpoint import Checkpoint, FinalTest, latest_checkpoint
-from runner.hooks.recorder import Recorder, result_of
+from runner.hooks.recorder import Recorder, Timer, result_of
 from runner.hooks.worst import WorstRows
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader
@@ -173,6 +173,7 @@ def _all_hooks(
     own: dict[str, Hook | None] = {CHECKPOINT_HOOK: saver}
     if is_main:
         own |= {"_recorder": Recorder(job.run.folder), "_display": TrainingDisplay(output)}
+        own["_timer"] = Timer(job.run.folder)
     if is_main and config.settings.trainer.profile:
         from runner.hooks.profile import Profile
 

@@ -35,6 +35,7 @@ from runner.store.migrations import composed_again, kept_defaults, names_as_in
 from runner.store.places import remember
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder, default_path, new_id
+from runner.store.timing import last_timing, loading_advice
 
 if TYPE_CHECKING:
     from runner.engine.hook import Hook
@@ -339,3 +340,5 @@ def _conclude(job: Job, result: Result, output: Output) -> None:
 def _show(output: Output, result: Result, run: SavedRun) -> None:
     unit = "epochs" if run.config.settings.trainer.epochs else "steps"
     show_result(output, result, run.folder.shown, unit)
+    if advice := loading_advice(last_timing(run.folder.timing)):
+        output.note(advice)

@@ -1,8 +1,8 @@
-"""What training leaves in the run folder: metrics, artefacts and the result."""
+"""What training leaves in the run folder: metrics, artefacts, timing and the result."""
 
 import math
 from functools import cached_property
-from typing import Protocol, runtime_checkable
+from typing import Protocol, cast, runtime_checkable
 
 from runner.common.artefacts import MEDIA, Artefact
 from runner.common.files.json_files import write_json
@@ -14,6 +14,7 @@ from runner.store.media import MediaFiles
 from runner.store.metrics import MetricsFile
 from runner.store.records import Result
 from runner.store.run_folder import RunFolder
+from runner.store.timing import PHASES, Timing, read_timing, write_timing
 
 
 @runtime_checkable
@@ -77,3 +78,46 @@ class Recorder(Hook):
 
     def load_state_dict(self, state: StateDict) -> None:
         self._size, self._media_size = state["size"], state.get("media", 0)
+
+
+class Timer(Hook):
+    """Writes a line of timing.jsonl with each row of metrics, and with each result.
+
+    A resume goes on from the line of its checkpoint, so steps that a kill has lost don't count.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.timing
+        self._trainer: Trainer | None = None
+        self._before: dict[str, float] = {}
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        self._trainer, counter = trainer, trainer.counter
+        rows = read_timing(self.path) if counter.step else []
+        kept = [row for row in rows if row["step"] <= counter.step]
+        write_timing(self.path, kept, "w")
+        self._before = cast(dict[str, float], dict(kept[-1]) if kept else {})
+        # If the checkpoint has no line, as in an old run, the counter still knows the duration.
+        self._before["seconds"] = max(self._before.get("seconds", 0), counter.minutes * 60)
+
+    def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
+        self._write(trainer)
+
+    def add_to_result(self, result: Result) -> None:
+        if self._trainer is not None:
+            result["seconds"] = self._write(self._trainer)["seconds"]
+
+    def _write(self, trainer: Trainer) -> Timing:
+        clock, before = trainer.step.meter.clock, self._before
+        spent = clock.read()
+        phases = {phase: before.get(phase, 0) + spent[phase] for phase in PHASES}
+        samples = round(before.get("samples", 0) + clock.samples * trainer.ranks.size)
+        values = {
+            "step": trainer.counter.step,
+            "seconds": before["seconds"] + sum(spent.values()),
+            "samples": samples,
+            "samples_per_second": samples / (phases["loading"] + phases["compute"] or math.inf),
+        }
+        row = cast(Timing, {key: round(v, 4) for key, v in (*values.items(), *phases.items())})
+        write_timing(self.path, [row], "a")
+        return row

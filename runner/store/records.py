@@ -79,6 +79,11 @@ class Result(Outcome):
         """The kept weights, best first. Empty unless `hooks.checkpoint.best` is above 1."""
         return cast(list[KeptWeights], self.get("best_weights", []))
 
+    @property
+    def seconds(self) -> float | None:
+        """How long training took, over all resumes. Runs of earlier releases have None."""
+        return cast(float | None, self.get("seconds"))
+
     @classmethod
     def empty(cls, folder: str | None, status: Status) -> Self:
         """The result of a run that has taken no step."""

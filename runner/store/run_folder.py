@@ -110,6 +110,7 @@ class RunFolder(OwnedFolder):
         self.config = self.path / "config.yaml"
         self.result = self.path / "result.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.timing = self.path / "timing.jsonl"
         self.graph = self.path / "graph.json"
         self.preprocessing = self.path / "preprocessing.json"
         self.split_rows = self.path / "splits.npz"

@@ -41,8 +41,6 @@ class TrialRecord(TypedDict):
     """Why the trial may not compare with the others, as the end of a sentence."""
     selected: NotRequired[bool]
     """Its value got its setting more seeds, so it doesn't count beside theirs."""
-    timed: NotRequired[list[float]]
-    """The seconds and the steps of those of its processes that reported back."""
     objectives: NotRequired[Metrics]
 
 

@@ -16,7 +16,6 @@ from runner.common.secrets import Secrets
 from runner.common.status import Status
 from runner.display.sweeps import SweepProgress
 from runner.errors import DataError, StoreError, UserError
-from runner.store.migrations import steps_trained
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
 from runner.sweep.agenda import Agenda
@@ -52,7 +51,6 @@ class Coordinator:
         self._data_has_changed = False
         self._running: dict[int, tuple[TrialSpec, float]] = {}
         """The running trials by number, each with the time of its start."""
-        self._steps_at_start: dict[int, int] = {}
         self._machines_lost: Counter[int] = Counter()
         self._began = time.monotonic() - self.state.record["seconds"]
         self._save_at = self._stop_at = 0.0
@@ -112,7 +110,6 @@ class Coordinator:
             "objectives", ()
         ):  # Each must time its own steps.
             spec = replace(spec, sharing=self.families.begin(trial))
-        self._steps_at_start[number] = steps_trained(trial)
         spec.reply.clear()
         self.launcher.start(spec)
         trial["status"] = Status.INTERRUPTED  # The right status if this process is killed.
@@ -145,9 +142,6 @@ class Coordinator:
             for warning in report.warnings:
                 self.progress.warn(warning)
         result, log = self.state.read_result(trial), _move_log(spec)
-        if report and (steps := steps_trained(trial) - self._steps_at_start[trial["number"]]):
-            seconds, before = trial.get("timed", (0, 0))
-            trial["timed"] = [round(seconds + report.seconds, 3), before + steps]
         if (changed := self.guard.after_trial(trial, self.launcher)) is not None:
             self._data_has_changed = True
             self._fail(trial, str(changed))

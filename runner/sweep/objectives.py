@@ -65,9 +65,8 @@ def why_missing(name: str) -> str:
 
 def _measure(trial: TrialRecord) -> Metrics:
     """The trial's costs, and the metrics of its best weights."""
-    folder, (seconds, steps) = RunFolder(trial["dir"]), trial.get("timed", (0, 0))
-    # Shared steps, and those of a process that was killed, count at the pace of the others.
-    found: Metrics = {"seconds": seconds * max(1, trial["steps"] / steps) if steps else None}
+    folder = RunFolder(trial["dir"])
+    found: Metrics = {}
     with suppress(StoreError, LookupError, TypeError):
         graph = read_json(folder.graph)
         found["parameters"] = finite(graph["parameters"])
@@ -75,5 +74,5 @@ def _measure(trial: TrialRecord) -> Metrics:
     with suppress(StoreError, LookupError, TypeError, AttributeError):
         if (result := folder.read_result()).steps == trial["steps"]:  # Else it trained further.
             step = result.best["step"] if result.best else result.steps
-            found = row_at(folder.metrics, step) | found
+            found = row_at(folder.metrics, step) | found | {"seconds": result.seconds}
     return {name: finite(value) for name, value in found.items()}

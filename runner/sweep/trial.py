@@ -42,8 +42,6 @@ class TrialReport(NamedTuple):
     warnings: list[str]
     imported: list[str]
     """The modules that the trial had to import."""
-    seconds: float = 0.0
-    """How long the run took, without the wait for a machine and the process's start."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +129,6 @@ def _main(
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     sys.argv = ["runner", "train", *spec.config.overrides]
     loaded, output = set(sys.modules), _TrialOutput(spec.config.environment)
-    began = time.monotonic()
     try:
         release_signals()
         code = nullcontext() if is_fork else Snapshot(spec.code).in_use()  # A fork has it in use.
@@ -145,9 +142,7 @@ def _main(
         output.error(error, spec.debug)
         summary, details = output.hide(summarise(error)), output.hide(explain(error, spec.debug))
     imported = [name for name in list(sys.modules) if name not in loaded]
-    return TrialReport(
-        result.status, summary, details, output.warnings, imported, time.monotonic() - began
-    )
+    return TrialReport(result.status, summary, details, output.warnings, imported)
 
 
 def _train(spec: TrialSpec, output: Output, data: object) -> Result:

@@ -30,7 +30,7 @@ def stop(own, monkeypatch):
 
 
 def outcome(project, run):
-    result = project.read_json(f"{run}/result.json") | {"dir": None}
+    result = project.read_json(f"{run}/result.json") | {"dir": None, "seconds": None}
     return result, project.rows(run), project.weights(run), project.weights(run, "best")
 
 

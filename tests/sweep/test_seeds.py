@@ -147,7 +147,9 @@ def test_tpe_serves_all_objectives_and_seconds_are_each_trials_own(toy):
 
     words = ["trainer.epochs=int(interval(1,12))", "sweep.sampler=tpe", "sweep.trials=10"]
     found = toy.run("sweep", *words, "sweep.objectives=[val/loss,seconds]", "sweep.dir=s", "--json")
-    assert all(trial["timed"][1] == trial["steps"] for trial in found.json["trials"])
+    for trial in found.json["trials"]:
+        own = toy.read_json(f"{trial['dir']}/result.json")["seconds"]
+        assert trial["objectives"]["seconds"] == own > 0
     study = optuna.load_study(study_name="sweep", storage=storage_at(Path("s/optuna.journal")))
     assert sorted(each.user_attrs["setting"] for each in study.best_trials) == found.json["front"]
 

@@ -340,7 +340,7 @@ class Brancher(Hook):
         files = [checkpoints.path_for(folder.checkpoints, each) for each in steps]
         rewritten = (folder.weights("best"), folder.weights("last"))
         files += [each for each in folder.path.glob("weights/[!.]*") if each not in rewritten]
-        files += [folder.metrics, folder.graph]
+        files += [folder.metrics, folder.timing, folder.graph]
         try:
             _link(filter(Path.is_file, [*files, *folder.artefacts.rglob("*")]), folder.path, path)
             if snapshot:
