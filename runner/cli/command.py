@@ -95,7 +95,11 @@ class Reporter:
 
     def error(self, error: BaseException | None) -> None:
         if error is not None and not isinstance(error, KeyboardInterrupt):
+            from runner.common.debugger import POST_MORTEM, post_mortem
+
             self.output.error(error, self.debug)
+            if POST_MORTEM.get() and not self.output.muted:
+                post_mortem(error, self.output.note)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated, cast
 
 import typer
 from typer import Option
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from runner.common import plugins
 from runner.common.plugins import Extension
@@ -59,8 +59,8 @@ _BUILT_IN = {
 def main(words: Sequence[str] | None = None) -> None:
     """Run the command line, which is the process's own by default, and exit."""
     words = list(sys.argv[1:] if words is None else words)
-    if words[:1] == ["--debug"]:  # Accepted before the subcommand too.
-        words = [*words[1:], "--debug"]
+    if words[:1] in (["--debug"], ["--pdb"]):  # Accepted before the subcommand too.
+        words = [*words[1:], words[0]]
     if _is_completing():
         from runner.cli.completion import prepare_environment
 
@@ -98,11 +98,28 @@ def load_command(name: str) -> TyperCommand:
     if any("OVERRIDES" in str(parameter.metavar) for parameter in command.params):
         # A mistyped flag then reaches the override parser, which knows what was probably meant.
         command.context_settings["ignore_unknown_options"] = True
+    if any(parameter.name in ("trust", "imports") for parameter in command.params):
+        command.params.append(_PDB)  # Such a command runs the user's code.
     if _is_completing():
         from runner.cli.completion import add_completers
 
         add_completers(command)
     return command
+
+
+def _set_post_mortem(_context: object, _option: object, is_given: bool) -> None:
+    from runner.common.debugger import POST_MORTEM
+
+    POST_MORTEM.set(bool(is_given))
+
+
+_PDB = TyperOption(
+    param_decls=["--pdb"],
+    is_flag=True,
+    expose_value=False,
+    callback=_set_post_mortem,
+    help="Open the debugger where your code failed.",
+)
 
 
 def _is_completing() -> bool:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from runner.cli import command
 from runner.common.processes.imports import importing
+from runner.errors import UserError
 
 if TYPE_CHECKING:
     from runner.sweep.state import SweepResult
@@ -69,6 +70,7 @@ def sweep(
         from runner.sweep import lifecycle as sweeps
         from runner.sweep.plan import read_request
 
+        _refuse_pdb()
         request = read_request(command.with_imports(overrides, imports), config_dir, config_name)
         if dry_run:
             listed = sweeps.preview(request)
@@ -101,6 +103,7 @@ def resume(
         if is_sweep(folder := find_folder(run)):
             from runner.sweep import lifecycle as sweeps
 
+            _refuse_pdb()
             if new_code:
                 words.append("sweep.accept=code")
             _finish_sweep(sweeps.resume(folder, words, report.output, debug), report)
@@ -124,6 +127,17 @@ def rerun(
         words = [run, *command.with_imports(overrides, imports)]
         run, words = command.take_run(words, required=True)
         report.finish(rerun(run, words, report.output, config_dir))
+
+
+def _refuse_pdb() -> None:
+    from runner.common.debugger import POST_MORTEM
+
+    if POST_MORTEM.get():
+        POST_MORTEM.set(False)
+        raise UserError(
+            "--pdb can't reach a sweep's trials, which are other processes. Give one trial's "
+            "overrides to: runner train --pdb"
+        )
 
 
 def _finish_sweep(result: "SweepResult", report: command.Reporter) -> NoReturn:

@@ -43,6 +43,8 @@ _FIXES = {
     "Look for detach(), item(), argmax() or no_grad() between the model and the loss.",
     "backward through the graph a second time": "A tensor that outlives its step, in the data or "
     "the model, still has a graph. Call detach() on it.",
+    "BdbQuit": "The debugger was quit, or had no terminal. A sweep's trials, a loader's workers "
+    "and the processes of trainer.devices have none.",
 }
 
 
@@ -82,6 +84,11 @@ def _frames_and_message(error: BaseException) -> tuple[list[traceback.FrameSumma
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for frame in _frames_and_message(error)[0] if is_users_file(frame.filename)]
+
+
+def arose_elsewhere(error: BaseException) -> bool:
+    """Whether the error was raised in another process, such as a loader's worker."""
+    return isinstance(error.__cause__, RemoteTraceback) or _FROM_WORKER in str(error)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,13 +1,14 @@
 """graph.json as a tree of layers with repeats folded, in the terminal and in Mermaid. No torch."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rich import box
 from rich.cells import cell_len, chop_cells
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
@@ -21,6 +22,7 @@ _LONGEST_MEMBERS = 24
 _GAP = 3
 _NARROWEST_NAME = 16
 _UNUSED_SHOWN = 12
+_COMMONEST = 6
 # Matches anything but plain text. An underscore at a word's edge and `](` are Markdown.
 _MERMAID_SYNTAX = re.compile(r"[^\w \[\]().,+×≥…-]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(")
 _ASCII = str.maketrans({"×": "x", "≥": ">=", "…": "..", "│": "|", "├": "|", "└": "`", "─": "-"})
@@ -86,9 +88,14 @@ def fold_layers(graph: Graph, depth: int | None = 3) -> Row:
     return _RowBuilder(nodes, by_class=True).row([root], 1, levels)
 
 
-def render_graph(graph: Graph, depth: int | None = 3) -> RenderableType:
-    """The counts, with the layer tree beside them where there is room and below otherwise."""
-    return _Summary(graph, fold_layers(graph, depth))
+def render_graph(graph: Graph, depth: int | None = 3, lines: int | None = None) -> RenderableType:
+    """The counts, with the layer tree beside them where there is room and below otherwise.
+
+    If that takes more than `lines`, only the commonest counts and the tree's top levels are shown.
+    """
+    return (
+        _Fitted(graph, depth or 0, lines) if lines else _Summary(graph, fold_layers(graph, depth))
+    )
 
 
 def to_mermaid(graph: Graph, depth: int | None = 3) -> str:
@@ -112,14 +119,37 @@ def to_mermaid(graph: Graph, depth: int | None = 3) -> str:
 
 
 @dataclass
+class _Fitted:
+    graph: Graph
+    depth: int
+    lines: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        shorter = [(depth, _COMMONEST) for depth in range(min(self.depth, 8), -1, -1)]
+        for depth, most in ((self.depth, None), *shorter):
+            root = fold_layers(self.graph, depth)
+            if sum(1 for _ in root.walk()) < self.lines:  # Laying out a long tree is slow.
+                drawn = console.render_lines(_Summary(self.graph, root, most), options, pad=False)
+                if len(drawn) <= self.lines:
+                    break
+        yield SegmentLines(drawn, new_lines=True)
+
+
+@dataclass
 class _Summary:
     graph: Graph
     root: Row
+    most: int | None = None
+    """How many operators, and how many layers, a shortened summary lists."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         plain = options.ascii_only
-        counts, tree = _counts(self.graph, plain), _tree(self.root, plain, options.max_width)
+        counts = _counts(self.graph, plain, self.most)
+        tree = _tree(self.root, plain, options.max_width)
         notes = [_text(note, plain) for note in _notes(self.graph, self.root)]
+        if self.most:
+            tree = tree if self.root.children else Group()
+            notes.append(Text("This is shortened. `runner summary` shows all of it."))
         unbounded = options.update_width(10_000)
         left, right = (console.measure(t, options=unbounded).maximum for t in (counts, tree))
         if left + _GAP + right <= options.max_width:
@@ -140,19 +170,19 @@ def _text(words: str, ascii_only: bool, style: str = "") -> Text:
     return Text(words, style=style)
 
 
-def _counts(graph: Graph, ascii_only: bool) -> RenderableType:
+def _counts(graph: Graph, ascii_only: bool, most: int | None) -> RenderableType:
     sections = ("operator", "green", graph["operators"]), ("layer", "cyan", graph["layers"])
     rows = [
         [_text(name, ascii_only, style), kind, count]
         for kind, style, counts in sections
-        for name, count in counts.items()
+        for name, count in (Counter(counts).most_common(most) if most else counts.items())
     ]
     columns = [Column("Name"), Column("Type", overflow="widen"), Column("Count", overflow="widen")]
     return Group(
         Text("Graph Summary", style="bold"),
         Text(f"Total operators: {graph['total_operators']:,}"),
         Text(f"Total layers: {graph['total_layers']:,}"),
-        Board(columns, rows, rules_after=[len(graph["operators"]) - 1]),
+        Board(columns, rows, rules_after=[len(list(graph["operators"])[:most]) - 1]),
     )
 
 

@@ -12,6 +12,7 @@ from typing import IO, TextIO, cast
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from runner.common.debugger import before_breakpoint
 from runner.common.failures import explain, user_frames
 from runner.common.secrets import hide
 from runner.display.text import literal, printable
@@ -139,7 +140,7 @@ class Output:
         if not self.is_live:
             yield lambda progress: None
             return
-        with self.console.status(title) as status:
+        with self.console.status(title) as status, before_breakpoint(status.stop):
             yield lambda progress: status.update(f"{title}: {progress}")
 
     def keep_log(self, path: Path) -> None:

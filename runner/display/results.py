@@ -1,14 +1,18 @@
 """How a run ended: its closing table, and what to do next."""
 
+from collections.abc import Mapping
+
 from rich.table import Table
 
-from runner.common.status import Status
+from runner.common.status import Direction, Status
 from runner.common.words import argument, counted
 from runner.display.board import settings_table, status_cell
 from runner.display.output import Output
 from runner.display.text import number
 from runner.results.metrics import best_metrics, is_rate, late_progress, repeated_names
+from runner.store.metrics import finite, read_rows
 from runner.store.records import KeptWeights, Result
+from runner.store.run_folder import RunFolder
 
 
 def kept_text(kept: KeptWeights) -> str:
@@ -54,3 +58,17 @@ def show_result(output: Output, result: Result, folder: str, unit: str = "steps"
 def show_how_to_continue(output: Output, status: Status, folder: str) -> None:
     if status in (Status.INTERRUPTED, Status.PAUSED, Status.FAILED):
         output.note(f"To continue: runner resume {argument(folder)}")
+
+
+def show_gain(output: Output, result: Result, directions: Mapping[str, Direction | None]) -> None:
+    """Say whether training beat the starting weights, if those were evaluated."""
+    if not (result.status.is_done and result.dir and (best := result.best)):
+        return
+    first, metric = next(read_rows(RunFolder(result.dir).metrics), {}), best["metric"]
+    before, after = finite(first.get(metric)), best["value"]
+    if first.get("step") == 0 and before is not None and after is not None:
+        helped = after > before if directions.get(metric) == "max" else after < before
+        output.note(
+            f"Training {'helped' if helped else 'did not help'}: {metric} was {number(before)} "
+            f"before the first step, and {number(after)} at the best step."
+        )

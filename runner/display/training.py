@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.common.artefacts import Artefact
+from runner.common.debugger import before_breakpoint
 from runner.common.status import Status
 from runner.display.artefacts import render_artefact
 from runner.display.graph import render_graph
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from rich.live import Live
 
 _SECONDS_BETWEEN_LINES = 10
+_GRAPH_LINES = 25
 _NARROWEST = {"epoch": 5, "step": 7}
 
 
@@ -37,10 +41,13 @@ class TrainingDisplay(Hook):
     def __init__(self, output: Output) -> None:
         self.output = output
         self._live: Live | None = None
+        self._cleanup = ExitStack()
         self._columns: dict[str, int] = {}
         self._artefacts: dict[str, Artefact] = {}
         self._began = self._last_line = time.monotonic()
         self._first_step = 0
+        self._first_names: set[str] | None = None
+        """The names in the row of step 0, until the next row."""
         self._evaluated = self._has_ended = False
 
     def on_train_start(self, trainer: Trainer) -> None:
@@ -49,6 +56,8 @@ class TrainingDisplay(Hook):
     def on_step_start(self, trainer: Trainer) -> None:
         # The clock and the bar wait for the start hooks, which may be slow, and draw their own.
         if trainer.counter.step != self._first_step:
+            if self._live and not self._live.is_started and sys.gettrace() is None:
+                self._live.start()  # The debugger has let training continue.
             return
         self._began = self._last_line = time.monotonic()
         if self.output.is_live:
@@ -56,11 +65,11 @@ class TrainingDisplay(Hook):
 
             bar = partial(self._bar, trainer)
             self._live = Live(get_renderable=bar, console=self.output.console, transient=True)
-            self._live.start()
+            self._cleanup.enter_context(self._live)
+            self._cleanup.enter_context(before_breakpoint(self._live.stop))
 
     def on_train_end(self, trainer: Trainer) -> None:
-        if self._live is not None:
-            self._live.stop()
+        self._cleanup.close()
         if trainer.status is not Status.FAILED:
             folder = trainer.run.folder if trainer.run else None
             for name, artefact in self._artefacts.items():
@@ -70,7 +79,7 @@ class TrainingDisplay(Hook):
     def on_artefact(self, trainer: Trainer, name: str, artefact: Artefact) -> None:
         if artefact.get("kind") == "graph":
             if self.output.shows_graph:
-                self.output.show(render_graph(artefact["graph"], artefact["depth"]))
+                self.output.show(render_graph(artefact["graph"], artefact["depth"], _GRAPH_LINES))
         elif not artefact.get("quiet"):
             # Keep the last artefact of each name, to show at the end.
             self._artefacts[name] = {**artefact, "step": trainer.counter.step}
@@ -102,8 +111,9 @@ class TrainingDisplay(Hook):
                 row[name] = value
             elif name == monitor.metric:
                 row.setdefault(name, value)
-        if not self._columns:
+        if not self._columns or row.keys() - (self._first_names or row.keys()):
             self._start_table(list(row), monitor.metric)
+        self._first_names = None if counter.step else set(row)
         cells = [number(row.get(name)).rjust(width) for name, width in self._columns.items()]
         line = Text("  ".join(cells))
         if monitor.improved and monitor.step == counter.step:
@@ -129,7 +139,7 @@ class TrainingDisplay(Hook):
             self.output.line(Text(rule * len(heading), "dim"))
 
     def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
-        if self._evaluated:
+        if self._evaluated or (not row["step"] and trainer.validation.sets):
             self._evaluated = False
             self._show_evaluation(trainer, row)
         elif self._live is None and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:

@@ -101,7 +101,7 @@ class Evaluate(Hook):
     """Scores the validation data.
 
     Args:
-        schedule: By default, after every epoch.
+        schedule: By default, after every epoch. With `start=0`, also before the first step.
         batches: Score only this many batches of each validation set.
     """
 
@@ -117,6 +117,10 @@ class Evaluate(Hook):
 
     def on_due(self, trainer: Trainer) -> None:
         trainer.validate(self.batches)
+
+    def before_first_step(self, trainer: Trainer) -> None:
+        if self.schedule and self.schedule.start == 0 and self.schedule.unit != "never":
+            trainer.validation.run_before_training(self.batches)
 
     def before_dry_run(self) -> None:
         self.batches = 1

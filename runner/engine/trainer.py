@@ -43,13 +43,15 @@ from runner.engine import checks, state
 from runner.engine.evaluation import Evaluation, Scores, evaluate
 from runner.engine.gradients import FIRST_SCALE, StepParts, refuse_overflow
 from runner.engine.hook import Event, Hook, RunInfo
-from runner.engine.hook_set import HookSet, Listener
+from runner.engine.hook_set import Evaluate, HookSet, Listener
 from runner.engine.model_mistakes import ModelTrial
 from runner.engine.modes import check_switched, start_training
 from runner.engine.monitor import Monitor, Stopping
 from runner.engine.step import TrainStep
+from runner.engine.trial import keeping_attributes
 from runner.errors import ConfigError, NonFiniteError, did_you_mean
 from runner.evaluators import Evaluator
+from runner.graph import untouched
 from runner.loading import Loader, LoadOptions
 from runner.loading.base import Batching, BlankLoader
 from runner.loading.by_rank import loader_for_rank
@@ -273,6 +275,10 @@ class Trainer:
         began = time.monotonic() - counter.minutes * 60
         by_minute = any(hook.schedule and hook.schedule.unit == "minute" for hook in hooks.values())
         same_clock = self.ranks.all_reduce_max(by_minute)[0]
+        clock.switch("hooks")
+        for hook in () if counter.step else hooks.values():
+            if isinstance(hook, Evaluate):
+                hook.before_first_step(self)
         while not self.ending:
             clock.switch("hooks")
             if counter.is_first_step_of_epoch:
@@ -425,6 +431,28 @@ class Validation:
             for name, artefact in found.artefacts.items():
                 trainer.publish(name, artefact)
             trainer.report("on_evaluation_end", found.metrics)
+
+    def run_before_training(self, batches: int | None) -> None:
+        """Report the starting weights' values, and leave no trace on what training does.
+
+        The monitor never sees them, so they can't be the best, stop a run or lower its rate.
+        """
+        trainer = self._trainer
+        if not self.sets:
+            return
+        with ExitStack() as stack:
+            for loader in (trainer.train_data, *self.sets.values()):
+                stack.enter_context(loader.keeping_position())
+                stack.callback(loader.close)
+            stack.enter_context(keeping_attributes(trainer.task))
+            if not trainer.ranks.sharded:  # A layer may initialise itself from its first batch.
+                model = validation_model(trainer.task, trainer.model)
+                stack.enter_context(untouched(model, large_frozen=False))
+            found = trainer.score(self.sets, batches)
+        for name, artefact in found.artefacts.items():
+            trainer.publish(name, artefact)
+        trainer.history.append(row := {"step": 0, "epoch": 0} | found.metrics)
+        trainer.report("on_metrics", row)
 
     def read_recorded(self, row: dict[str, float]) -> None:
         """Update the monitor if a hook has recorded its metric this step, in any process."""

@@ -135,7 +135,7 @@ def late_progress(result: Result) -> Progress | None:
     metric, value = best["metric"], best["value"]
     if value is None or best["step"] < 0.9 * result.steps:
         return None
-    rows = read_rows(Path(result.dir, "metrics.jsonl"))
+    rows = read_rows(Path(result.dir, "metrics.jsonl"), from_step=1)
     curve = {int(r["step"] or 0): v for r in rows if (v := finite(r.get(metric))) is not None}
     earlier = [step for step in curve if step <= 0.75 * result.steps]
     if not earlier or len(curve) < _FEWEST_EVALUATIONS:
