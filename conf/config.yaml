@@ -68,6 +68,7 @@ hooks: # unit: epoch, step, minute or never. null switches a hook off.
   summary: { depth: 3 }
   worst: { rows: 12 } # The worst-predicted validation rows, for the report.
   baselines: { linear: false, boosted: false } # Fitted and scored on the same splits.
+callbacks: {} # name: {_target_: ...}, for a task that calls them, as task=lightning does.
 sweep:
   dir: null
   sampler: grid # auto, random, tpe

@@ -10,7 +10,7 @@ from runner.errors import closest
 
 OBJECTS = ("model", "data", "task", "optimizer", "scheduler", "launcher")
 """Groups that are one object."""
-COLLECTIONS = ("evaluators", "hooks", "loggers")
+COLLECTIONS = ("evaluators", "hooks", "loggers", "callbacks")
 """Groups that map names to objects."""
 GROUPS = (*OBJECTS, *COLLECTIONS, "experiment")
 
@@ -59,7 +59,6 @@ _SYNONYMS = {
     "log_every_n_steps": "hooks.log.every",
     "output_dir": "run.dir",
     "ckpt_path": "init_from",
-    "callbacks": "hooks",
     "metrics": "evaluators",
     "dataset": "data",
     "datamodule": "data",

@@ -235,4 +235,5 @@ class Settings(Section):
     launcher: SkipValidation[Node | None]
     evaluators: SkipValidation[dict[str, Node | None]]
     loggers: SkipValidation[dict[str, Node | None]]
+    callbacks: SkipValidation[dict[str, Node | None]]
     hooks: HookSettings

@@ -102,6 +102,7 @@ class RunInfo:
 class Stage(IntEnum):
     """The order of hooks after a step. A checkpoint is last, so it holds all the step's effects."""
 
+    TRAIN = -1
     EVALUATE = 0
     DECIDE = 1
     REPORT = 2

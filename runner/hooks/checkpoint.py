@@ -98,7 +98,9 @@ class Checkpoint(Hook):
         self._writer, self._saved_at = BackgroundWriter(), None
         self._ranks, self._is_main = trainer.ranks, trainer.ranks.is_main
         self._mapped = _mapped_files(trainer)
-        self._best_is_current = lambda: trainer.monitor.best_step == trainer.counter.step
+        self._best_is_current = lambda: (
+            trainer.monitor.best_step == trainer.counter.step and not _weights_to_keep(trainer)
+        )
         # A mask of -inf, or an observer that has seen nothing yet, is no sign of divergence.
         buffers = dict(trainer.model.named_buffers())
         self._non_finite_buffers = {name for name, value in buffers.items() if not is_finite(value)}
@@ -171,6 +173,7 @@ class Checkpoint(Hook):
         snapshot = Snapshot.of(captured, self._copy)
         has_modes = any(each.has_modes for each in trainer.step.optimizers.values())
         differs = trainer.task.val_model is not None or ranks.sharded or has_modes
+        differs = differs or bool(_weights_to_keep(trainer))
         differs = differs or bool(odd_entries(captured["model"]) or _task_parameters(trainer))
         of_model = _tensors_under(snapshot, "model/")
         last = self._unsharded(self.copy_weights(trainer)) if differs else of_model
@@ -218,7 +221,7 @@ class Checkpoint(Hook):
                 may_go_on = trainer.status in (Status.INTERRUPTED, Status.PAUSED)
                 if self._saved_at != step and may_go_on:
                     self.on_due(trainer)
-                elif self._saved_at != step:
+                elif self._saved_at != step or _weights_to_keep(trainer):
                     self._wait_for_copies("last", step)
                     self._write_weights(trainer, "last", self.copy_weights(trainer), step)
                 if trainer.status.is_done:
@@ -235,7 +238,8 @@ class Checkpoint(Hook):
         """A copy of the weights that are evaluated. Under FSDP, it is of this process's shards."""
         model = validation_model(trainer.task, trainer.model)
         with trainer.step.evaluation_weights():
-            return HostState.of({**model.state_dict(), **_task_parameters(trainer)}, self._copy)
+            weights = (_weights_to_keep(trainer) or model.state_dict)()
+            return HostState.of({**weights, **_task_parameters(trainer)}, self._copy)
 
     @contextmanager
     def best_in_place(self, trainer: Trainer) -> Iterator[nn.Module]:
@@ -381,6 +385,10 @@ def _load_weights(model: nn.Module, weights: StateDict, trainer: Trainer) -> Non
     weights = {name: value for name, value in weights.items() if not name.startswith(OF_TASK)}
     state = present | weights | Snapshot.of(odd_entries(weights)).state()
     model.load_state_dict(versioned(state, present))
+
+
+def _weights_to_keep(trainer: Trainer) -> Callable[[], StateDict] | None:
+    return getattr(trainer.task, "weights_to_keep", None)
 
 
 def _tensors_under(snapshot: Snapshot, prefix: str) -> dict[str, Tensor]:

@@ -41,9 +41,9 @@ _EFFECTIVE = {
 """The keys that an override can change, by command. A plug-in's command is like predict."""
 _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.split")
 _COMMANDS_READING_DATA = ("eval", "explain")
-_UNREAD = ("hooks", "loggers", "launcher", "run", "init_from")
+_UNREAD = ("hooks", "callbacks", "loggers", "launcher", "run", "init_from")
 """The sections that none of the commands reads."""
-_UNBUILT = ("hooks", "loggers", "optimizer", "optimizers", "scheduler")
+_UNBUILT = ("hooks", "callbacks", "loggers", "optimizer", "optimizers", "scheduler")
 _NO_EFFECT_ON_ANSWERS = (
     *(*_UNREAD, *_UNBUILT, *MACHINE_KEYS, "allow", "monitor", "sweep"),
     *("trainer.epochs", "trainer.steps", "loader.eval_batch_size"),

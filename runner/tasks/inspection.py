@@ -29,6 +29,11 @@ show_row(row, splits)
 fill_defaults(config)
     Called once the task is built, to read from the run what its option would have passed: a
     subclass may have a constructor, or an option, of its own.
+takes_callbacks = True
+    The task, or its plug-in, builds and calls the config's `callbacks`.
+weights_to_keep()
+    If not None, gives the model's state dict for the best and last weights. Its hooks may change
+    the weights between steps, and as training ends.
 make_step(parts)
     Returns a `TrainStep` with its own `make_updates`, for more control than `fit_step` gives.
 model_inputs(batch)

@@ -187,3 +187,81 @@ class Interrupt(runner.Hook):
         if trainer.counter.step == self.at and not (flag := trainer.run.folder / "hit").exists():
             flag.touch()
             raise OSError("interrupted")
+
+
+CALLS = []
+HOOKS = [
+    name
+    for name in vars(pl.Callback)
+    if name.startswith(("on_", "setup", "teardown")) and "checkpoint" not in name
+]
+
+
+def traced(kind, names, label):
+    """A subclass that notes each call, with what the trainer says at that moment."""
+
+    def noting(name):
+        def method(self, *args, **named):
+            trainer = args[0] if isinstance(self, pl.Callback) else self.trainer
+            stage = named.get("stage") and f"{named['stage']}".rpartition(".")[2].lower()[:3]
+            position = (trainer.current_epoch, trainer.global_step) if label != "data" else ()
+            numbers = [each for each in args if type(each) is int]
+            CALLS.append((label, name, stage, *position, *numbers))
+            return getattr(kind, name)(self, *args, **named)
+
+        return method
+
+    return type(label, (kind,), {name: noting(name) for name in names if hasattr(kind, name)})
+
+
+Tracer = traced(pl.Callback, HOOKS, "callback")
+TracedStop = traced(pl.callbacks.EarlyStopping, HOOKS, "stop")
+TracedData = traced(Points, ["setup", "teardown"], "data")
+TRANSFER = ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"]
+
+
+class Traced(traced(Classifier, HOOKS, "module")):
+    def configure_callbacks(self):
+        return traced(pl.Callback, HOOKS, "its own")()
+
+
+class Normed(Classifier):
+    def __init__(self, form="plain", lr=0.1):
+        super().__init__(form, lr)
+        self.backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+    def forward(self, x):
+        return self.net(self.backbone(x))
+
+    def configure_optimizers(self):
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        optimizer = SGD(trained, self.hparams.lr, momentum=0.9)
+        return [optimizer], [lr_scheduler.StepLR(optimizer, 1, 0.8)]
+
+
+class Thaw(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, pl_module):
+        self.freeze(pl_module.backbone, train_bn=False)
+
+    def finetune_function(self, pl_module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(pl_module.backbone, optimizer, train_bn=False)
+
+
+class Nudge(pytorch_lightning.Callback):
+    """One count is in its state dict, and one is not."""
+
+    def on_train_start(self, trainer, module):
+        self.saved = self.unsaved = 0
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.saved, self.unsaved = self.saved + 1, self.unsaved + batch_idx
+        module.net[0].bias.data += 1e-3 * (self.saved + self.unsaved)
+        self.log("nudges", float(self.saved), on_step=False, on_epoch=True)
+        trainer.should_stop = self.saved >= 12
+
+    def state_dict(self):
+        return {"saved": self.saved}
+
+    def load_state_dict(self, state):
+        self.saved = state["saved"]

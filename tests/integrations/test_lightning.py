@@ -3,6 +3,7 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 import lightning.pytorch as pl
 import numpy as np
@@ -182,7 +183,7 @@ def test_it_gets_its_task_unless_the_user_chose_one(project, lab):
 @pytest.mark.parametrize(
     ("body", "more", "message"),
     [
-        ("def configure_callbacks(self): ...", [], "configure_callbacks: write a callback"),
+        ("def training_epoch_end(self): ...", [], "training_epoch_end: since Lightning 2"),
         ("def training_step(self, dataloader_iter): ...", [], "takes dataloader_iter"),
         ("...", ["optimizer=sgd"], "configure_optimizers makes them"),
         ("...", ["trainer.compile=true"], "trainer.compile can't be used"),
@@ -227,3 +228,49 @@ def test_eval_restores_what_on_save_checkpoint_added(project, lab):
     assert runner.evaluate("run", weights="last", quiet=True).metrics["val/loss"] == trained > 0
     with pytest.raises(runner.errors.UserError, match="Signed has state of its own"):
         runner.evaluate("run", quiet=True)
+
+
+def callback_words(**callbacks):
+    """Overrides for callbacks that are given as (class, arguments)."""
+    return [
+        f"callbacks.{name}.{key}={value}"
+        for name, (target, arguments) in callbacks.items()
+        for key, value in ({"_target_": target} | arguments).items()
+    ]
+
+
+STOCK = "lightning.pytorch.callbacks."
+STOP = {"monitor": "val_loss", "patience": 1, "min_delta": 9.0}
+CALLBACKS = {
+    "ema": ("Normed", STOCK + "EMAWeightAveraging", {"decay": 0.8}),
+    "swa": (
+        "Normed",
+        STOCK + "StochasticWeightAveraging",
+        {"swa_lrs": 0.03, "swa_epoch_start": 1, "annealing_epochs": 2},
+    ),
+    "backbone": ("Normed", STOCK + "BackboneFinetuning", {"unfreeze_backbone_at_epoch": 1}),
+    "stop": ("Older", "pytorch_lightning.callbacks.EarlyStopping", STOP),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_callback_gives_lightnings_weights_also_when_resumed(project, lab, name):
+    model, target, arguments = CALLBACKS[name]
+    given = [*callback_words(one=(target, arguments)), "hooks.checkpoint.unit=step"]
+    train(model, *given, run="straight")
+    callbacks = [resolve_name(target)(**arguments)]
+    module = fit_with_lightning(getattr(lab, model), {}, lab.Points(), callbacks=callbacks)[0]
+    assert_weights(module, "straight")
+    for at in (5, 8):
+        with pytest.raises(OSError, match="interrupted"):
+            train(model, *given, "hooks.cut._target_=lab.Interrupt", f"hooks.cut.at={at}", run=at)
+        runner.resume(str(at), quiet=True)
+        assert project.weights(str(at)) == project.weights("straight")
+        assert project.rows(str(at)) == project.rows("straight")
+
+
+@pytest.mark.slow
+def test_the_best_weights_are_the_average_that_was_validated(project, lab):
+    best = train("Normed", *callback_words(ema=CALLBACKS["ema"][1:])).best["value"]
+    assert runner.evaluate("run", split="val", quiet=True).metrics["val/loss"] == best

@@ -262,6 +262,10 @@ def _check_task(task: Task, config: Config, data: RunData) -> None:
             f"{type(task).__name__} has no evaluate_batch, so nothing is validated. "
             "Add one, or set split.val=0 to train on the rows that are held out."
         )
+    if any(config.settings.callbacks.values()) and not getattr(task, "takes_callbacks", False):
+        raise ConfigError(
+            f"{type(task).__name__} calls no `callbacks`. Write each as a runner.Hook, in `hooks`."
+        )
     if not optimizer_sections(config) and not overrides(task, "own_optimizers"):
         raise ConfigError("There is no optimizer. Choose one, as with optimizer=adamw.")
 

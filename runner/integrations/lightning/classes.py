@@ -1,5 +1,9 @@
 """Recognising Lightning's classes, and what a user's subclass adds to them, by their names."""
 
+from importlib import import_module
+
+from runner.common.types import ModelOutput
+
 _PACKAGES = ("lightning", "pytorch_lightning")
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -13,12 +17,25 @@ def _classes(value: object) -> tuple[type, ...]:
     return (value if isinstance(value, type) else type(value)).__mro__
 
 
+def stock_names(value: object) -> set[str]:
+    """The names of the value's classes that are Lightning's."""
+    return {kind.__name__ for kind in _classes(value) if _is_lightnings(kind)}
+
+
+def from_lightning(value: object, path: str) -> ModelOutput:
+    """Import `loggers.WandbLogger`, say, from the one of Lightning's packages that `value` uses."""
+    is_older = any(kind.__module__.startswith("pytorch_lightning.") for kind in _classes(value))
+    module, _, name = path.rpartition(".")
+    package = "pytorch_lightning" if is_older else "lightning.pytorch"
+    return getattr(import_module(f"{package}.{module}".rstrip(".")), name)
+
+
 def is_module(value: object) -> bool:
-    return any(k.__name__ == "LightningModule" and _is_lightnings(k) for k in _classes(value))
+    return "LightningModule" in stock_names(value)
 
 
 def is_datamodule(value: object) -> bool:
-    return any(k.__name__ == "LightningDataModule" and _is_lightnings(k) for k in _classes(value))
+    return "LightningDataModule" in stock_names(value)
 
 
 def is_metric(value: object) -> bool:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import nn
 from torch.utils.data import DataLoader
 
 from runner.common import findings, plugins
 from runner.common.tensors import rng
-from runner.common.trees import is_within
+from runner.common.trees import is_within, lookup
 from runner.common.types import Data
+from runner.common.words import override
 from runner.config import Config
 from runner.config.instantiate import Builder
 from runner.data.adapters import DataAdapter, TrainerOptions
@@ -21,13 +22,14 @@ from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError, warn
 from runner.experiment.assembly.data import read_data
+from runner.experiment.assembly.training import schedule_of
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.integrations.lightning import classes, stand_in
 from runner.integrations.lightning.classes import BATCH_HOOKS, own_methods
 from runner.integrations.lightning.task import NO_COMPILE, LightningTask
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningDataModule
+    from lightning.pytorch import Callback, LightningDataModule
 
 
 class DataModuleAdapter(DataAdapter):
@@ -113,9 +115,13 @@ class Connect(ModelTransform[None]):
             settings = replace(settings, sets=data.splits.sets(), batches=batches)
             settings = replace(settings, datamodule=lambda: datamodule, changes_batches=True)
         task.gives_outputs = any(config.settings.evaluators.values())
-        task.attach(model, settings, context.device, context.ranks)
+        callbacks = None if data is None else _callbacks(config)
+        wanted = task.attach(
+            model, _with_hooks(settings, config), context.device, context.ranks, callbacks
+        )
         if data is None:
             return
+        _check_wanted(wanted, config)
         name = type(model).__name__
         if not any(word.startswith("task=") for word in config.overrides):
             findings.decide(f"{name} is a LightningModule, so it trains with task=lightning.")
@@ -129,6 +135,31 @@ class Connect(ModelTransform[None]):
                 findings.fail("unused_dataloader", f"{unused} {fix}")
         if data.of_split("val") and not task.can_evaluate("val"):
             warn(f"{name} has no validation_step, so nothing is validated.")
+
+
+def _callbacks(config: Config) -> list[Callback]:
+    nodes = {name: node for name, node in config.settings.callbacks.items() if node}
+    return list(cast("dict[str, Callback]", Builder(config).build("callbacks", nodes)).values())
+
+
+def _with_hooks(settings: stand_in.TrainerSettings, config: Config) -> stand_in.TrainerSettings:
+    hooks, loggers = config.settings.hooks, filter(None, config.settings.loggers.values())
+    return replace(
+        settings,
+        evaluation=schedule_of(hooks.evaluate) if hooks.evaluate else settings.evaluation,
+        log=schedule_of(hooks.log) if hooks.log else settings.log,
+        has_wandb=any("wandb" in str(node["_target_"]).lower() for node in loggers),
+        loads_weights=config.settings.init_from is not None,
+    )
+
+
+def _check_wanted(wanted: Mapping[str, object], config: Config) -> None:
+    lacking = {
+        k: v for k, v in wanted.items() if lookup(config.tree, k) != v and not _is_set(config, k)
+    }
+    if lacking:
+        words = " ".join(override(key, value) for key, value in lacking.items())
+        findings.fail("lightning_callback", f"For what ModelCheckpoint asks, add: {words}")
 
 
 def _refuse_settings(config: Config, ranks: Ranks) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -15,14 +15,16 @@ from runner.common.signatures import signature
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.distributed.ranks import Ranks
 from runner.graph.snapshot import Snapshot
-from runner.integrations.lightning import classes
+from runner.integrations.lightning import classes, stock
+from runner.integrations.lightning.callbacks import Callbacks
 from runner.integrations.lightning.logbook import Logbook
+from runner.integrations.lightning.logger import Logger
 from runner.integrations.lightning.optimizers import ModuleOptimizers
 from runner.integrations.lightning.stand_in import TrainerSettings, TrainerStandIn
 from runner.integrations.lightning.step import LightningStep
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
+    from lightning.pytorch import Callback, LightningModule
 
     from runner.engine.trainer import Trainer
     from runner.tasks import Task
@@ -51,20 +53,32 @@ class Driver:
         """The training step. Outside training it is None, and backward and updates are skipped."""
         self.stage: str | None = None
         """`train`, `val` or `test`. At other times, what is logged is dropped."""
-        self.is_trial = self.is_last_batch = False
+        self.is_trial = self.is_last_batch = self.should_stop = self.has_ended = False
+        self.batch_index = -1
         self.batches_done = 0
         """The training batches that are done in this epoch."""
         self.is_after_step = True
         """After an epoch's last step, runner's count of epochs is one ahead of Lightning's."""
         self.logbook, self.optimizers = Logbook(self), ModuleOptimizers(self)
-        self.stand_in = TrainerStandIn(self)
+        self.stand_in, self.logger = TrainerStandIn(self), Logger(self)
+        self.callbacks = Callbacks(self)
+        self.wanted: dict[str, object] = {}
+        """The settings that take the place of a ModelCheckpoint."""
         self._arities: dict[str, int] = {}
 
-    def set_up(self) -> None:
-        """Let the module finish building itself."""
+    def set_up(self, given: Sequence[Callback] | None) -> None:
+        """Let the module finish building itself. With None, as in `runner eval`, no callbacks."""
         self._attach_stand_ins()
+        if given is not None:
+            every = stock.in_order(given, self.call("configure_callbacks"))
+            self.callbacks, self.wanted = (
+                Callbacks(self, stock.running(every)),
+                stock.settings_of(every),
+            )
         with self.ranks.main_first():
             self.call("prepare_data")
+        if not self.settings.loads_weights:
+            self.callbacks.call("setup", stage="fit")
         self.call("setup", stage="fit")
         self.call("configure_model")
         self.module.to(self.device)
@@ -80,6 +94,8 @@ class Driver:
     def epoch(self) -> int:
         if (counter := self.task.counter) is None:
             return 0
+        if self.has_ended:  # Lightning counts an epoch that was cut short.
+            return counter.epoch + (not counter.epoch_ended)
         if self.is_after_step and counter.epoch_ended and self.stage != "test":
             return counter.epoch - 1
         return counter.epoch
@@ -92,6 +108,30 @@ class Driver:
 
     def call(self, hook: str, *args: object, **named: object) -> ModelOutput:
         return getattr(self.module, hook)(*args, **named) if hook in self.own else None
+
+    def emit(self, hook: str, *args: object, **named: object) -> ModelOutput:
+        """Call the callbacks' hook, and then the module's."""
+        self.callbacks.call(hook, *args, **named)
+        return self.call(hook, *args, **named)
+
+    def hears(self, hook: str) -> bool:
+        return hook in self.own or bool(self.callbacks.all)
+
+    def tear_down(self, stage: str) -> None:
+        if self.trainer is not None and classes.is_datamodule(data := self.stand_in.datamodule):
+            data.teardown(stage=stage)
+        self.emit("teardown", stage=stage)
+
+    def stop_if_asked(self) -> None:
+        if self.should_stop and (trainer := self.trainer) is not None:
+            epochs, steps = self.settings.min_epochs or 0, self.settings.min_steps or 0
+            if trainer.counter.epoch >= epochs and self.global_step >= steps:
+                trainer.stop()
+
+    def checkpoint(self) -> StateDict:
+        """The part of a Lightning checkpoint that is there before any hook has added to it."""
+        position = {"epoch": self.epoch, "global_step": self.global_step}
+        return position | {"state_dict": self.module.state_dict()}
 
     def call_step(self, name: str, *args: object) -> ModelOutput:
         """Call one of the module's steps with as many of the arguments as it takes."""

@@ -1,6 +1,7 @@
 """The hook that tells a LightningModule of training's events, records its logs and saves it."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -40,12 +41,12 @@ class FitEvents(Hook):
         earlier = {each: attributes_of(each) for each in module.modules()}
         names = set(module.state_dict())
         with Snapshot() as snapshot:
-            if restored and driver.own & {"on_fit_start", "on_train_start"}:
+            if restored and any(map(driver.hears, ("on_fit_start", "on_train_start"))):
                 # What these hooks do to the weights and rates is in the checkpoint already.
                 groups = [each.param_groups for each in driver.optimizers.plain]
                 snapshot.keep(*module.parameters(), *module.buffers(), *groups)
-            driver.call("on_fit_start")
-            driver.call("on_train_start")
+            driver.emit("on_fit_start")
+            driver.emit("on_train_start")
         if added := sorted(set(module.state_dict()) - names):
             raise ConfigError(
                 f"The module makes '{added[0]}' as training starts, so its weights could not be "
@@ -54,11 +55,12 @@ class FitEvents(Hook):
         self._state = ModuleState(module, earlier, trainer.device)
         if restored:
             self._restore(restored)
+            driver.logger.clear()  # The run has what the start hooks logged.
 
     def _attach_trainer(self, trainer: Trainer) -> None:
         driver, counter = self._driver, trainer.counter
         driver.trainer, driver.stage, driver.is_after_step = trainer, "train", False
-        driver.ranks = trainer.ranks
+        driver.ranks, driver.has_ended, driver.should_stop = trainer.ranks, False, False
         if not (driver.settings.epochs or driver.settings.steps):  # Only a config gives these.
             driver.settings = replace(
                 driver.settings,
@@ -81,11 +83,11 @@ class FitEvents(Hook):
 
     def on_epoch_start(self, trainer: Trainer) -> None:
         self._driver.is_after_step = False
-        self._driver.call("on_train_epoch_start")
+        self._driver.emit("on_train_epoch_start")
 
     def on_before_update(self, trainer: Trainer, name: str) -> None:
         driver, optimizer = self._driver, self._driver.optimizers.named[name]
-        driver.call("on_before_optimizer_step", optimizer)
+        driver.emit("on_before_optimizer_step", optimizer)
         if driver.optimizers.is_automatic:
             driver.call("configure_gradient_clipping", optimizer, None, None)
 
@@ -101,7 +103,7 @@ class FitEvents(Hook):
                     "and no best weights. Set task.loss_name, or monitor.metric and monitor.mode. "
                     f"This run has: {', '.join(metrics) or 'no values'}."
                 )
-            elif name.startswith("val") and "on_train_epoch_end" not in self._driver.own:
+            elif name.startswith("val") and not self._driver.hears("on_train_epoch_end"):
                 monitor.report_missing(metrics, monitor.strict)
         self._checked_monitor = True
 
@@ -112,20 +114,26 @@ class FitEvents(Hook):
         is_due = any(log.schedule and log.schedule.is_due(counter) for log in self._logs)
         if is_due or (trainer.ending and self._logs):
             self._record(trainer, driver.logbook.take_steps(), "step")
-        self._record_logger_values(trainer)
+        driver.logger.send(trainer)
+        driver.stop_if_asked()
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         driver, logbook = self._driver, self._driver.logbook
         values = logbook.reduce("train", {})
+        last = driver.callbacks.monitoring
+        if first := [each for each in driver.callbacks.all if each not in last]:
+            driver.callbacks.call("on_train_epoch_end", only=first)
+            values = logbook.reduce("train", values)
         if "on_train_epoch_end" in driver.own:
             driver.call("on_train_epoch_end")
             values = logbook.reduce("train", values)
+        driver.callbacks.call("on_train_epoch_end", only=last)
         forked = {name for (name, _), entry in logbook.entries["train"].items() if entry.is_forked}
         named = {f"{n}_epoch" if n in forked else n: value for (n, _), value in values.items()}
         self._record(trainer, named, "epoch")
         if (name := trainer.monitor.metric) in forked and (name, None) in values:
             trainer.record({name: values[name, None]})
-        self._record_logger_values(trainer)
+        driver.logger.send(trainer)
         if trainer.counter.epoch_ended:
             driver.optimizers.step_schedulers("epoch", trainer.counter.epoch, plateau=True)
             logbook.reset("train")
@@ -138,33 +146,14 @@ class FitEvents(Hook):
             if name == trainer.monitor.metric != "train/loss":
                 trainer.record({name: values[name]})
 
-    def _record_logger_values(self, trainer: Trainer) -> None:
-        if values := self._driver.logbook.from_logger:
-            taken = ("step", "epoch", "lr", "train/loss", "val/loss")
-            trainer.record({f"logger/{n}" if n in taken else n: v for n, v in values.items()})
-            values.clear()
-
-    def on_train_end(self, trainer: Trainer) -> None:
-        driver = self._driver
-        driver.stage, driver.is_after_step, driver.step = None, False, None
-        if trainer.status.is_done:
-            driver.call("on_train_end")
-            driver.call("on_fit_end")
-            driver.call("teardown", stage="fit")
-            if is_datamodule(datamodule := driver.stand_in.datamodule):
-                datamodule.teardown(stage="fit")
-
-    def _checkpoint(self) -> StateDict:
-        """The part of a Lightning checkpoint that the module's own hooks get."""
-        driver = self._driver
-        position = {"epoch": driver.epoch, "global_step": driver.global_step}
-        return position | {"state_dict": driver.module.state_dict()}
-
     def state_dict(self) -> StateDict:
         driver, added = self._driver, {}
+        of_callbacks = driver.callbacks.checkpoint()
         if "on_save_checkpoint" in driver.own:
-            driver.call("on_save_checkpoint", added := self._checkpoint())
+            driver.call("on_save_checkpoint", added := driver.checkpoint())
             added.pop("state_dict", None)
+        if not driver.callbacks.all or _is_modules(of_callbacks["state_dict"], driver.module):
+            del of_callbacks["state_dict"]
         own = {"module": self._state.state_dict(), "logbook": driver.logbook.state_dict()}
         datamodule = driver.stand_in.datamodule
         # Under manual optimization, a module may add up gradients over several steps.
@@ -174,6 +163,8 @@ class FitEvents(Hook):
             "schedulers": [each.scheduler.state_dict() for each in driver.optimizers.schedules],
             "gradients": {name: weight.grad for name, weight in weights if weight.grad is not None},
             "added": added,
+            "of_callbacks": of_callbacks,
+            "should_stop": driver.should_stop and not driver.trainer.ending,
             "datamodule": datamodule.state_dict() if is_datamodule(datamodule) else {},
             "processes": driver.ranks.gather(own),
         }
@@ -183,6 +174,9 @@ class FitEvents(Hook):
 
     def _restore(self, state: StateDict) -> None:
         driver, processes = self._driver, state["processes"]
+        checkpoint = driver.checkpoint() | state.get("of_callbacks", {}) | state["added"]
+        driver.should_stop = state.get("should_stop", False)
+        driver.callbacks.restore(checkpoint)
         for schedule, saved in zip(driver.optimizers.schedules, state["schedulers"], strict=True):
             schedule.scheduler.load_state_dict(saved)
         for name, saved in state["gradients"].items():
@@ -190,12 +184,45 @@ class FitEvents(Hook):
             weight.grad = saved.to(weight.device)
         if state["datamodule"]:
             driver.stand_in.datamodule.load_state_dict(state["datamodule"])
-        driver.call("on_load_checkpoint", self._checkpoint() | state["added"])
+        driver.call("on_load_checkpoint", checkpoint)
         own = processes[driver.ranks.rank % len(processes)]
         self._state.load_state_dict(own["module"])
         driver.logbook.load_state_dict(own["logbook"])
         if len(processes) != driver.ranks.size and own["logbook"]["entries"]:
             warn("With another number of processes, this epoch's logged means are approximate.")
+
+
+def _is_modules(weights: StateDict, module: nn.Module) -> bool:
+    """Whether these are the module's own tensors, which the run's checkpoint has already."""
+    own = module.state_dict()
+    return weights.keys() == own.keys() and all(
+        value.is_set_to(own[name]) for name, value in weights.items() if isinstance(value, Tensor)
+    )
+
+
+class FitEnd(Hook):
+    """Ends the fit before the test begins, and after the last checkpoint has been taken."""
+
+    stage = Stage.TRAIN
+
+    def __init__(self, driver: Driver, events: FitEvents) -> None:
+        self._driver, self._events = driver, events
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        driver, counter = self._driver, trainer.counter
+        is_cut_short = trainer.status.is_done and not (counter.epoch_ended or counter.finished)
+        if is_cut_short and driver.should_stop:  # Lightning ends the epoch that it stops in.
+            self._events.on_epoch_end(trainer)
+        driver.stage, driver.is_after_step, driver.step, driver.has_ended = None, False, None, True
+        if trainer.status.is_done:
+            driver.emit("on_train_end")
+            driver.callbacks.update_batch_norm(trainer)
+            driver.emit("on_fit_end")
+            driver.tear_down("fit")
+            if driver.logger.send(trainer) or (is_cut_short and driver.should_stop):
+                trainer.flush()
+        elif not trainer.between_steps and (error := sys.exception()):
+            driver.callbacks.call("on_exception", error)
 
 
 class ModuleState:

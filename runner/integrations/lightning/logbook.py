@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, SupportsFloat, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
+from runner.common.tensors.devices import has_float64, to_device
 from runner.common.types import StateDict
 from runner.engine.meter import Series, add_up, mean
 from runner.errors import ConfigError
@@ -89,8 +90,6 @@ class Logbook:
         """Lightning's `callback_metrics`, under the module's own names."""
         self.of_steps: dict[str, Tensor] = {}
         """The last value of each name that is logged for steps, until it is recorded."""
-        self.from_logger: dict[str, float] = {}
-        """The values that the module gave straight to `self.logger`."""
         self.entries: dict[str, dict[Key, Entry]] = {"train": {}, "val": {}, "test": {}}
         self.rows: int | None = None
         """The rows of the batch in progress: 0 for filler, and None between batches."""
@@ -115,17 +114,17 @@ class Logbook:
     ) -> None:
         """As `LightningModule.log`. Values are always recorded, and reduced over the processes."""
         stage, rows = self._driver.stage, self.rows
-        if stage is None:
+        if stage not in self.entries:
             return
         in_batch = stage == "train" and rows is not None
         on_step = in_batch if on_step is None else on_step and rows is not None
         on_epoch = not in_batch or bool(on_epoch)
         is_plain = isinstance(value, Tensor) or not is_metric(value)
         metric = None if is_plain else cast("Metric", value)
-        number = None if metric is not None else _as_number(name, value)
+        number = None if metric is not None else self._as_number(name, value)
         if on_step and in_batch:
             if metric is not None:
-                number = _as_number(name, _last_forward(name, metric))
+                number = self._as_number(name, _last_forward(name, metric))
             assert number is not None
             step_name = f"{name}_step" if on_epoch else name
             self.latest[name] = self.latest[step_name] = self.of_steps[step_name] = number
@@ -139,9 +138,16 @@ class Logbook:
         if metric is None and number is not None and rows != 0:
             entry.pending.add(number, batch_size or rows or 1)
 
-    def add_from_logger(self, name: str, value: SupportsFloat) -> None:
-        if self._driver.stage is not None and not self._driver.is_trial:
-            self.from_logger[name] = float(value.detach() if isinstance(value, Tensor) else value)
+    def _as_number(self, name: str, value: object) -> Tensor:
+        """The value on the module's device. Neither way there waits for the device."""
+        device = self._driver.device
+        if isinstance(value, Tensor) and value.numel() == 1:
+            return to_device(value.detach().reshape(()).clone(), device)  # type: ignore[no-any-return]
+        if isinstance(value, Real):
+            dtype = torch.float64 if has_float64(device) else torch.float32
+            return torch.full((), float(value), dtype=dtype, device=device)
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ConfigError(f"self.log('{name}', ...) needs one number, but got {found}.")
 
     def _path_of(self, name: str, metric: Metric) -> str:
         for path, module in self._driver.module.named_modules():
@@ -177,10 +183,12 @@ class Logbook:
                 values[key] = known[key]
             else:
                 computed = self._driver.module.get_submodule(entry.metric).compute()
-                values[key] = float(_as_number(key[0], computed))
+                values[key] = float(self._as_number(key[0], computed))
             suffix = "" if key[1] is None else f"/dataloader_idx_{key[1]}"
             for fork in ("", "_epoch") if entry.is_forked else ("",):
-                self.latest[key[0] + fork + suffix] = torch.tensor(values[key])
+                self.latest[key[0] + fork + suffix] = torch.full(
+                    (), values[key], device=self._driver.device
+                )
         return values
 
     def reset(self, stage: str) -> None:
@@ -194,20 +202,13 @@ class Logbook:
         return {"latest": self.latest, "of_steps": self.of_steps, "entries": entries}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.latest, self.of_steps = dict(state["latest"]), dict(state["of_steps"])
+        self.latest, self.of_steps = (
+            to_device(dict(state[name]), self._driver.device) for name in ("latest", "of_steps")
+        )
         self.entries["train"] = {
             (name, None): Entry(**saved | {"total": list(saved["total"])})
             for name, saved in state["entries"].items()
         }
-
-
-def _as_number(name: str, value: object) -> Tensor:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return (value.detach().reshape(()) if value.dim() else value.detach()).clone()
-    if isinstance(value, Real):
-        return torch.tensor(float(value), dtype=torch.float64)
-    found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-    raise ConfigError(f"self.log('{name}', ...) needs one number, but got {found}.")
 
 
 def _last_forward(name: str, metric: Metric) -> object:

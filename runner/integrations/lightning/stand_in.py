@@ -1,4 +1,4 @@
-"""What a LightningModule finds as `self.trainer` and as `self.logger`."""
+"""What a LightningModule finds as `self.trainer`, and its callbacks get as `trainer`."""
 
 from __future__ import annotations
 
@@ -8,16 +8,22 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, SupportsFloat
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from runner.common.types import Data
+from runner.common.files.atomic import replacing
+from runner.common.types import Data, ModelOutput
+from runner.engine.hook import Schedule
+from runner.engine.hook_set import Evaluate, Log
 from runner.errors import ConfigError, warn
-from runner.integrations.lightning.classes import own_classes
+from runner.integrations.lightning.classes import from_lightning, own_classes
 
 if TYPE_CHECKING:
     from runner.integrations.lightning.driver import Driver
@@ -34,6 +40,13 @@ class TrainerSettings:
     accumulate: int = 1
     clip_norm: float | None = None
     precision: str = "fp32"
+    min_epochs: int | None = None
+    min_steps: int | None = None
+    evaluation: Schedule = Evaluate.schedule
+    log: Schedule = Log.schedule
+    has_wandb: bool = False
+    loads_weights: bool = False
+    """Whether `init_from` will replace the weights, which a callback's `setup` may copy."""
     datamodule: Callable[[], object] = lambda: None
     """Gives the data module. Outside training that reads the data, so call it only on demand."""
     changes_batches: bool = False
@@ -72,8 +85,9 @@ class DataTrainerStandIn:
     fast_dev_run = barebones = _always(False)
     training = validating = testing = predicting = sanity_checking = evaluating = _always(False)
     progress_bar_callback = checkpoint_callback = early_stopping_callback = _always(None)
-    ckpt_path = min_epochs = min_steps = gradient_clip_algorithm = _always(None)
-    callbacks = _always(())
+    ckpt_path = gradient_clip_algorithm = _always(None)
+    callbacks = checkpoint_callbacks = _always(())
+    min_epochs, min_steps = _reads("_settings.min_epochs"), _reads("_settings.min_steps")
     limit_train_batches = limit_val_batches = limit_test_batches = _always(1.0)
     max_epochs = property(lambda self: self._settings.epochs or -1)
     max_steps = property(lambda self: self._settings.steps or -1)
@@ -107,13 +121,21 @@ class TrainerStandIn(DataTrainerStandIn):
     global_step = _reads("_driver.global_step")
     training, validating, testing = _in_stage("train"), _in_stage("val"), _in_stage("test")
     evaluating = property(lambda self: self.validating or self.testing)
-    sanity_checking = _reads("_driver.is_trial")
+    predicting = _in_stage("predict")
+    callbacks = _reads("_driver.callbacks.all")
+    early_stopping_callbacks = property(
+        lambda self: self._driver.callbacks.of_kind("EarlyStopping")
+    )
+    early_stopping_callback = property(lambda self: next(iter(self.early_stopping_callbacks), None))
+    fit_loop = _logger_connector = property(lambda self: _Loop(self._driver))
+    log_every_n_steps = property(lambda self: _every(self._settings.log, "step") or 50)
+    check_val_every_n_epoch = property(lambda self: _every(self._settings.evaluation, "epoch"))
     is_last_batch = _reads("_driver.is_last_batch")
     optimizers = _reads("_driver.optimizers.plain")
     lr_scheduler_configs = _reads("_driver.optimizers.schedules")
     callback_metrics = logged_metrics = progress_bar_metrics = _reads("_driver.logbook.latest")
     strategy = precision_plugin = property(lambda self: _Strategy(self._driver))
-    logger = property(lambda self: _Logger(self._driver))
+    logger = _reads("_driver.logger")
     loggers = property(lambda self: [self.logger])
     log_dir = default_root_dir = _reads("logger.log_dir")
     train_dataloader = property(lambda self: self._settings.sets.get("train"))
@@ -124,6 +146,43 @@ class TrainerStandIn(DataTrainerStandIn):
     num_test_batches = property(lambda self: _of_split(self._settings.batches, "test"))
     max_epochs = property(lambda self: self._with_budget("max_epochs").epochs or -1)
     max_steps = property(lambda self: self._with_budget("max_steps").steps or -1)
+
+    @property
+    def sanity_checking(self) -> bool:
+        """An evaluation before the first step is Lightning's sanity check."""
+        trainer = self._driver.trainer
+        is_first = trainer is not None and self.validating and trainer.counter.step == 0
+        return self._driver.is_trial or is_first
+
+    @property
+    def val_check_interval(self) -> float:
+        return (_every(self._settings.evaluation, "step") or 0) * self._settings.accumulate or 1.0
+
+    @property
+    def state(self) -> SimpleNamespace:
+        stage = {"val": "validate"}.get(str(self._driver.stage), self._driver.stage)
+        task = stage if stage and (stage == "test" or not self._driver.trainer) else "fit"
+        stage = "sanity_check" if self.validating and self.sanity_checking else stage
+        enums = partial(from_lightning, self._driver.module)
+        return SimpleNamespace(
+            fn=enums("trainer.states.TrainerFn")("fit" if task == "train" else task),
+            stage=stage and enums("trainer.states.RunningStage")(stage),
+        )
+
+    def print(self, *args: object, **options: ModelOutput) -> None:
+        if self.is_global_zero:
+            print(*args, **options)
+
+    def save_checkpoint(self, filepath: str | Path, *_: object, **__: object) -> None:
+        """Write a file for `load_from_checkpoint` and `init_from`. It has no optimizers."""
+        module, checkpoint = self._driver.module, self._driver.callbacks.checkpoint()
+        checkpoint["pytorch-lightning_version"] = from_lightning(module, "__version__")
+        checkpoint["hyper_parameters"] = dict(module.hparams)
+        self._driver.call("on_save_checkpoint", checkpoint)
+        if self.is_global_zero:
+            Path(filepath).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(Path(filepath)) as temporary:
+                torch.save(checkpoint, temporary)
 
     def _loaders(self, split: str) -> Data:
         found = _of_split(self._settings.sets, split)
@@ -151,12 +210,18 @@ class TrainerStandIn(DataTrainerStandIn):
     @property
     def should_stop(self) -> bool:
         trainer = self._driver.trainer
-        return trainer is not None and trainer.stopping.status is not None
+        has_stopped = trainer is not None and trainer.stopping.status is not None
+        return self._driver.should_stop or has_stopped
 
     @should_stop.setter
     def should_stop(self, stop: bool) -> None:
-        if stop and self._driver.trainer is not None and not self._driver.is_trial:
-            self._driver.trainer.stop()
+        if not self._driver.is_trial:
+            self._driver.should_stop = bool(stop)
+            self._driver.stop_if_asked()
+
+
+def _every(schedule: Schedule, unit: str) -> int | None:
+    return int(schedule.every) if schedule.unit == unit else None
 
 
 def _of_split(by_set: Mapping[str, Data], split: str) -> list[Data]:
@@ -198,37 +263,28 @@ class _Strategy:
     def broadcast(self, value: object, src: int = 0) -> object:
         return self._driver.ranks.gather(value)[src]
 
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = self._driver.ranks.gather(bool(decision))
+        return min(votes) if all else max(votes)
 
-class _Logger:
-    """`self.logger` and its `experiment`, with the commonest methods of TensorBoard's writer."""
+    def reduce(self, tensor: Tensor, group: object = None, reduce_op: object = "mean") -> Tensor:
+        ranks = self._driver.ranks
+        if ranks.size == 1 or not isinstance(tensor, Tensor):
+            return tensor
+        name = str(reduce_op or "sum").lower().rpartition(".")[2].replace("avg", "mean")
+        reduction = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
+        return reduction[name](self.all_gather(tensor), 0)  # type: ignore[operator, no-any-return]
 
-    name, version = "runner", 0
+
+class _Loop:
+    """The counts that callbacks, LearningRateMonitor among them, read from Lightning's loops."""
 
     def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-
-    experiment = property(lambda self: self)
-    save_dir = _reads("log_dir")
-
-    @property
-    def log_dir(self) -> str:
-        run = getattr(self._driver.trainer, "run", None)
-        return str(run.folder) if run else "."
-
-    def log_metrics(self, metrics: Mapping[str, SupportsFloat], step: int | None = None) -> None:
-        for name, value in metrics.items():
-            self.add_scalar(name, value)
-
-    def add_scalar(self, tag: str, scalar_value: SupportsFloat, *_: object, **__: object) -> None:
-        self._driver.logbook.add_from_logger(tag, scalar_value)
-
-    def log_hyperparams(self, *_: object, **__: object) -> None:
-        """Does nothing, as the run's config has the hyperparameters."""
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        if not name.startswith(("add_", "log", "watch")):
-            raise AttributeError(f"Under runner, self.logger has no '{name}'.")
-        return lambda *_, **__: warn(f"What the module gives to its logger's {name} is not stored.")
+        self.epoch_loop, trainer, counter = self, driver.stand_in, driver.task.counter
+        self.max_epochs, self.max_batches = trainer.max_epochs, trainer.num_training_batches
+        self.batch_idx, self.global_step = driver.batch_index, driver.global_step
+        self._batches_that_stepped = counter.step if counter else 0
+        self.should_update_logs = (self._batches_that_stepped + 1) % trainer.log_every_n_steps == 0
 
 
 def warn_of_trainer_attributes(holder: object) -> None:

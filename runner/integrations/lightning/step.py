@@ -37,6 +37,8 @@ class LightningStep(TrainStep):
     def __init__(self, parts: StepParts, driver: Driver) -> None:
         super().__init__(parts)
         self._driver, self._module = driver, driver.module
+        self.late.is_on = False  # As in Lightning, only the module's code adds to its optimizers.
+        self.late.refresh()
         self._share: Tensor | None = None
         """This process's rows of the batch, divided by an even share. None in one process."""
         self._manual_loss: Tensor | None = None
@@ -53,7 +55,7 @@ class LightningStep(TrainStep):
             is_last = offset + 1 == len(self.micro_batches)
             driver.is_last_batch, driver.logbook.rows = ends_epoch and is_last, rows
             if ranks.size > 1:
-                own = torch.tensor(float(rows), device=driver.device)
+                own = torch.full((), float(rows), device=driver.device)
                 self._share = own * ranks.size / ranks.all_reduce_sum(own.clone())
             # A batch without rows is filler, which the module's metrics must not count.
             with nullcontext() if rows else driver.keeping(is_metric):
@@ -68,8 +70,8 @@ class LightningStep(TrainStep):
     def _run_batch(self, batch: Batch, index: int, is_first: bool, is_last: bool) -> object:
         """Make the module's calls for one batch, and return its loss if it has one."""
         driver, optimizers = self._driver, self._driver.optimizers
-        self._manual_loss = None
-        if driver.call("on_train_batch_start", batch, index) == -1:
+        self._manual_loss, driver.batch_index = None, index
+        if driver.emit("on_train_batch_start", batch, index) == -1:
             raise ConfigError(
                 "on_train_batch_start returned -1, but runner can't cut an epoch short."
             )
@@ -96,11 +98,11 @@ class LightningStep(TrainStep):
             optimizers.step_schedulers("step", index + 1, plateau=False)
             if driver.is_last_batch:
                 optimizers.step_schedulers("epoch", driver.epoch + 1, plateau=False)
-        if "on_train_batch_end" in driver.own:
+        if driver.hears("on_train_batch_end"):
             given = dict(outputs[-1])
             if isinstance(loss := given.get("loss"), Tensor):
                 given["loss"] = loss.detach() / driver.settings.accumulate
-            driver.call("on_train_batch_end", given, batch, index)
+            driver.emit("on_train_batch_end", given, batch, index)
         return outputs[0].get("loss", self._manual_loss)
 
     def _training_step(self, batch: Batch, index: int) -> dict[str, ModelOutput]:
@@ -120,7 +122,7 @@ class LightningStep(TrainStep):
 
     def _zero_grad(self, index: int) -> None:
         driver, only = self._driver, self.optimizers[DEFAULT]
-        driver.call("on_before_zero_grad", only.optimizer)
+        driver.emit("on_before_zero_grad", only.optimizer)
         if "optimizer_zero_grad" in driver.own:
             self._module.optimizer_zero_grad(driver.epoch, index, only.optimizer)
         else:
@@ -142,7 +144,7 @@ class LightningStep(TrainStep):
         self._backward(loss, True, *args, **options)
 
     def _backward(self, loss: Tensor, average: bool, *args: object, **options: object) -> None:
-        self._driver.call("on_before_backward", loss)
+        self._driver.emit("on_before_backward", loss)
         if self._share is not None:
             loss = loss * self._share
 
@@ -153,7 +155,7 @@ class LightningStep(TrainStep):
         self.gradients.backward(loss, run=by_module if is_own else None)
         if average:
             self._average()
-        self._driver.call("on_after_backward")
+        self._driver.emit("on_after_backward")
 
     def _average(self) -> None:
         self.gradients.average(each for each in self._module.parameters() if each.requires_grad)

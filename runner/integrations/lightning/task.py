@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,9 +20,14 @@ from runner.engine.evaluation import evaluating
 from runner.engine.gradients import StepParts
 from runner.engine.hook import Hook
 from runner.errors import ConfigError, did_you_mean, warn
-from runner.integrations.lightning.classes import is_module, is_module_or_metric, own_methods
+from runner.integrations.lightning.classes import (
+    is_module,
+    is_module_or_metric,
+    own_classes,
+    own_methods,
+)
 from runner.integrations.lightning.driver import Driver
-from runner.integrations.lightning.fit_events import FitEvents
+from runner.integrations.lightning.fit_events import FitEnd, FitEvents
 from runner.integrations.lightning.logbook import short_name, short_names
 from runner.integrations.lightning.stand_in import TrainerSettings, warn_of_trainer_attributes
 from runner.integrations.lightning.step import LightningStep
@@ -30,7 +36,7 @@ from runner.tasks.base import Step
 from runner.tasks.decoders import Names
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
+    from lightning.pytorch import Callback, LightningModule
 
 NO_COMPILE = (
     "trainer.compile can't be used with task=lightning. Have the module call self.net.compile() "
@@ -38,7 +44,6 @@ NO_COMPILE = (
 )
 _MODES, _REMOVED = "runner switches the modes itself", "nor does Lightning 2"
 _NOT_CALLED = {
-    "configure_callbacks": "write a callback as a runner.Hook",
     "configure_sharded_model": "use configure_model",
     "log": "runner has its own",
     "optimizers": "runner has its own",
@@ -60,38 +65,76 @@ class LightningTask(Task, SplitEvents):
             `val_loss`; or else what `validation_step` returns; or else the only one with `loss`
             in its name.
         ignore: Methods of the module that runner doesn't call, and that it may train without.
+        min_epochs: A stop that the module or a callback asks for waits until this many are done.
+        min_steps: The same in steps.
     """
 
     _driver: Driver
-    predicts_without_state = True
+    predicts_without_state = takes_callbacks = True
     _pass: HeldOutPass | None = None
     gives_outputs = False
     """Whether there are evaluators, for which `forward` is called on each held-out batch too."""
 
-    def __init__(self, loss_name: str | None = None, ignore: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        loss_name: str | None = None,
+        ignore: Sequence[str] = (),
+        min_epochs: int | None = None,
+        min_steps: int | None = None,
+    ) -> None:
         super().__init__()
         self.loss_name, self.ignore = loss_name, ignore
+        self.min_epochs, self.min_steps = min_epochs, min_steps
 
     def attach(
-        self, model: nn.Module, settings: TrainerSettings, device: torch.device, ranks: Ranks
-    ) -> None:
-        """Check the module, give it its `trainer`, and call its `setup`."""
+        self,
+        model: nn.Module,
+        settings: TrainerSettings,
+        device: torch.device,
+        ranks: Ranks,
+        callbacks: Sequence[Callback] | None = (),
+    ) -> Mapping[str, object]:
+        """Check the module, and set it up. Returns the settings that its callbacks ask for."""
         _check_module(model, self.ignore)
+        settings = replace(settings, min_epochs=self.min_epochs, min_steps=self.min_steps)
         self._driver = Driver(self, model, settings, device, ranks)
-        self._driver.set_up()
+        self._driver.own -= {"configure_callbacks"}.intersection(self.ignore)
+        self._driver.set_up(callbacks)
+        return self._driver.wanted
+
+    def holders(self) -> dict[str, object]:
+        """The user's objects whose attributes a resume restores. Lightning's save their own."""
+        named = {
+            f"callbacks.{n}.{type(e).__name__}": e for n, e in enumerate(self._driver.callbacks.all)
+        }
+        named["datamodule"] = self._driver.stand_in.datamodule
+        return {name: each for name, each in named.items() if own_classes(each)}
+
+    @property
+    def weights_to_keep(self) -> Callable[[], StateDict] | None:
+        return self._weights if self._driver.callbacks.all else None
+
+    def _weights(self) -> StateDict:
+        """The weights that Lightning would save: a callback may put an average in their place."""
+        driver, own = self._driver, self._driver.module.state_dict()
+        saved = own if driver.has_ended else driver.callbacks.checkpoint()["state_dict"]
+        return {name: saved.get(name, value) for name, value in own.items()}
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         if not hasattr(self, "_driver") or self._driver.module is not model:
             self.attach(model, TrainerSettings(), device, Ranks())
 
     def own_optimizers(self, model: nn.Module) -> Mapping[str, Optimizer]:
+        if self._driver.settings.loads_weights:
+            self._driver.callbacks.call("setup", stage="fit")
         self._driver.optimizers.configure()
         return self._driver.optimizers.named
 
     def own_hooks(self) -> Sequence[Hook]:
         if not self._driver.optimizers.plain:
             raise ConfigError("A LightningModule makes its own optimizers, so give no other.")
-        return [FitEvents(self._driver)]
+        events = FitEvents(self._driver)
+        return [events, FitEnd(self._driver, events)]
 
     def restore_model(self, hooks_state: Callable[[], StateDict]) -> bool:
         driver = self._driver
@@ -183,8 +226,11 @@ class HeldOutPass:
                 self._set_up_test()
             else:
                 getattr(driver.module, "on_validation_model_zero_grad", lambda: None)()
-            driver.call(f"on_{self._prefix}_start")
-            driver.call(f"on_{self._prefix}_epoch_start")
+            self._is_sanity_check = driver.stand_in.sanity_checking
+            if self._is_sanity_check:
+                driver.callbacks.call("on_sanity_check_start")
+            driver.emit(f"on_{self._prefix}_start")
+            driver.emit(f"on_{self._prefix}_epoch_start")
 
     def _check_step(self) -> None:
         module = self._driver.module
@@ -208,11 +254,11 @@ class HeldOutPass:
     def _set_up_test(self) -> None:
         """Call `setup("test")`, and restore the trained layers in case it builds new ones."""
         module = self._driver.module
-        if "setup" in self._driver.own:
+        if self._driver.hears("setup"):
             held = dict(module.named_children()) | dict(module.named_parameters(recurse=False))
             state = module.state_dict().items()
             weights = {name: value.clone() for name, value in state if isinstance(value, Tensor)}
-            module.setup(stage="test")
+            self._driver.emit("setup", stage="test")
             for name, part in held.items():
                 setattr(module, name, part)
             module.to(self._driver.device).load_state_dict(weights, strict=False)
@@ -228,9 +274,9 @@ class HeldOutPass:
         self._index += 1
         with nullcontext() if rows else driver.keeping(is_module_or_metric):
             batch = driver.transferred(batch, self._loader)
-            driver.call(f"on_{self._prefix}_batch_start", batch, *position)
+            driver.emit(f"on_{self._prefix}_batch_start", batch, *position)
             returned = driver.call_step(self._step, batch, *position)
-            driver.call(f"on_{self._prefix}_batch_end", returned, batch, *position)
+            driver.emit(f"on_{self._prefix}_batch_end", returned, batch, *position)
         driver.logbook.rows = driver.logbook.loader = None
         if isinstance(returned, Mapping):
             named = (v for k, v in returned.items() if short_name(str(k), self._stage) == "loss")
@@ -244,13 +290,22 @@ class HeldOutPass:
         driver, logbook = self._driver, self._driver.logbook
         with self._cleanup, self._between_batches():
             logged = logbook.reduce(self._stage, {})
+            if driver.callbacks.all:
+                driver.callbacks.call(f"on_{self._prefix}_epoch_end")
+                logged = logbook.reduce(self._stage, logged)
             if f"on_{self._prefix}_epoch_end" in driver.own:
                 driver.call(f"on_{self._prefix}_epoch_end")
                 logged = logbook.reduce(self._stage, logged)
-            driver.call(f"on_{self._prefix}_end")
+            driver.emit(f"on_{self._prefix}_end")
             logbook.reset(self._stage)
+            if self._is_sanity_check:
+                driver.callbacks.call("on_sanity_check_end")
             if self._stage == "test":
-                driver.call("teardown", stage="test")
+                driver.tear_down("test")
+        if driver.trainer is None:
+            driver.logger.clear()
+        else:
+            driver.logger.send(driver.trainer)
         returned = any(driver.ranks.gather(self._returned_loss))
         names = short_names((name for name, _ in logged), self._stage)
         loss = self._loss_among(list(names), loss_name, returned)
