@@ -54,6 +54,8 @@ class ArrayData(Dataset[Sample]):
     """The rows' original cells, which a reader may set for the table of the worst rows."""
     is_scaled = False
     """Whether a reader has standardised the inputs, so that no ids are left among them."""
+    stays_on_host = False
+    """Whether `take` needs its indices and noise on the CPU, even after `to` another device."""
 
     def __init__(
         self,

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Self, cast
 
 import numpy as np
 import torch
-from PIL import Image
 
 from runner.common import arguments, findings
 from runner.common.artefacts import Artefact
@@ -20,12 +20,25 @@ from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.arrays.files import ArrayFiles, blocks
 from runner.data.arrays.targets import class_ids
-from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
+from runner.data.preprocessing import (
+    Description,
+    Inputs,
+    Preprocessing,
+    from_fields,
+)
 from runner.data.shown import ShownRow
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
+from runner.domains.vision.augment import Steps, augmented, checked_steps
 from runner.domains.vision.folders import Collection, labelled_collection, scan, training_collection
 from runner.domains.vision.idx import find_idx, is_idx, read_idx, read_pair
-from runner.domains.vision.pixels import ImageFiles, ImageFormat, name_unreadable
+from runner.domains.vision.models import from_timm
+from runner.domains.vision.own_transform import OwnTransform
+from runner.domains.vision.pixels import (
+    ImageFiles,
+    ImageFormat,
+    as_image,
+    name_unreadable,
+)
 from runner.domains.vision.transforms import Normalise, PerChannel, crop_and_flip, per_channel
 from runner.errors import ConfigError, DataError, warn
 from runner.integrations.hf import processors
@@ -36,6 +49,7 @@ _SHOWN_CLASSES = 12
 _DEPTH_SAMPLE = 64
 _ARRAYS = (".npy", ".npz")
 _RESAMPLES = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
+_AUTO_BACKGROUND = "white, or black or grey 128 if over a quarter of the opaque ones would vanish"
 _RESIZE_STEPS = {
     "crop": "take the largest central box with the shape of `size`, times `crop_fraction` a side, "
     "and resize it to `size`",
@@ -53,71 +67,34 @@ def load_images(
     resize: str | None = None,
     crop_fraction: float | None = None,
     resample: str | None = None,
+    background: str = "auto",
     mean: PerChannel = None,
     std: PerChannel = None,
     crop: int = 0,
     flip: bool = False,
+    augment: Steps = None,
+    transform: object = None,
     skip_unreadable: bool = False,
     pretrained: str | None = None,
     split: SplitOptions | None = None,
 ) -> Splits:
-    """Images as splits. A None setting comes from `init_from`, `pretrained` or the images.
-
-    conf/data/images.yaml describes the options.
-    """
-    defaults: processors.ImageSettings = processors.image_settings(pretrained) if pretrained else {}
-    if old := inherited.preprocessing(ImagePreprocessing):
-        # The old mean and std are taken below, if the number of channels stays the same.
-        defaults = cast(processors.ImageSettings, old.describe() | {"mean": None, "std": None})
-    size = defaults.get("size") if size is None else size
-    channels = defaults.get("channels") if channels is None else channels
-    mean = defaults.get("mean") if mean is None else mean
-    std = defaults.get("std") if std is None else std
-    resize = resize or defaults.get("resize", "crop")
-    resize = arguments.one_of("data.resize", resize, _RESIZE_STEPS)
-    resample = resample or defaults.get("resample", "bilinear")
-    resample = arguments.one_of("data.resample", resample, _RESAMPLES)
-    if crop_fraction is None:
-        crop_fraction = defaults.get("crop_fraction", 1.0) if resize == "crop" else 1.0
-    # Make the format before any file is read, so that a wrong setting is refused at once.
-    sides = _height_and_width(1 if size is None else size)
-    form = ImageFormat(*sides, 3 if channels is None else channels, resize, crop_fraction, resample)
+    """Images as splits. conf/data/images.yaml describes the options."""
+    own = None if transform is None else OwnTransform(transform)
+    options: dict[str, object] = {"size": size, "channels": channels, "resize": resize}
+    options |= {"crop_fraction": crop_fraction, "background": background, "pretrained": pretrained}
+    options |= {"resample": resample, "mean": mean, "std": std}
+    steps = checked_steps(augment, own)
     root = Path(str(path)).expanduser()
     collection = training_collection(root)
-    files, labels = ImageFiles(collection.files), np.array(collection.labels, dtype=np.int64)
-    headers, failures = files.headers()
-    if not skip_unreadable:
-        _refuse_unreadable(collection, failures)
-    plan = SplitPlan.of(split)
-    with findings.recording():  # This split is provisional: decoding may reveal copies.
-        parts = _split(collection, plan, failures, files.digests)
-
-    if size is None:
-        height, width = _fitting_size(headers[parts["train"], :2])
-        form = replace(form, height=height, width=width)
-    three_given = any(isinstance(given, Sequence) and len(given) == 3 for given in (mean, std))
-    if channels is None and headers[parts["train"], 2].all() and not three_given:
-        form = replace(form, channels=1)
-    form = replace(form, deep=bool(headers[:, 3].any()))
-    mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
-    augment = crop_and_flip(crop, flip, (form.height, form.width))
-
-    images, sums, failures = files.decode(form)
-    if not skip_unreadable:
-        _refuse_unreadable(collection, failures)
-    elif failures:
-        findings.decide(f"{name_unreadable(collection.files, failures)} Training goes on without.")
-    parts = _split(collection, plan, failures, _pixel_keys(images, sums))
-    _check_depths(collection, headers[:, 3] > 0, images, failures)
-
-    measured = Normalise.fit(sums[parts["train"]], form.height * form.width)
-    usual = old.normalise if old and old.form.channels == form.channels else measured
-    normalise = Normalise(mean or usual.mean, std or usual.std)
-    if form.deep:
-        _check_range(measured, normalise.std)
+    files, images, parts, form, normalise = decode_collection(
+        collection, options, SplitPlan.of(split), skip_unreadable, own
+    )
+    labels = np.array(collection.labels, dtype=np.int64)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
     data = preprocessing.dataset(images, labels).subsets(parts)
-    data["train"].augment = augment
+    data["train"].augment = crop_and_flip(crop, flip, (form.height, form.width))
+    photos = files.photos(form) if "resized_crop" in steps or (own and own.resizes) else ()
+    data["train"] = augmented(data["train"], steps, own, photos=photos, resample=form.resample)
     content = [files.digest, collection.classes, collection.labels, str(collection.rows)]
     val_files = [collection.files[row] for row in parts.get("val", ())]
     title = f"Images ({form.height}x{form.width}, {'grey' if form.channels == 1 else 'RGB'})"
@@ -133,6 +110,70 @@ def load_images(
     )
 
 
+def decode_collection(
+    collection: Collection,
+    options: Mapping[str, object],
+    plan: SplitPlan,
+    skip_unreadable: bool,
+    own: OwnTransform | None = None,
+) -> tuple[ImageFiles, np.ndarray, dict[str, np.ndarray], ImageFormat, Normalise]:
+    """The files, their pixels, each split's rows, and the format and scaling that were chosen.
+
+    A None among the `options` of `data=images` comes from `init_from`, `pretrained` or the images.
+    """
+    source = str(options["pretrained"] or "")
+    if old := inherited.preprocessing(ImagePreprocessing):
+        # The old mean and std are taken below, if the number of channels stays the same.
+        defaults = old.describe() | {"mean": None, "std": None}
+    else:
+        defaults = dict(_library(source).image_settings(source)) if source else {}
+    given = {key: value for key, value in options.items() if value is not None}
+    known = cast(processors.ImageSettings, {**defaults, **given})
+    resize = arguments.one_of("data.resize", known.get("resize", "crop"), _RESIZE_STEPS)
+    # Make the format before any file is read, so that a wrong setting is refused at once.
+    form = ImageFormat(
+        *_height_and_width(known.get("size", 1)),
+        known.get("channels", 3),
+        resize,
+        known.get("crop_fraction", 1.0) if resize == "crop" or "crop_fraction" in given else 1.0,
+        arguments.one_of("data.resample", known.get("resample", "bilinear"), _RESAMPLES),
+        background=arguments.one_of("data.background", options["background"], ("auto", "white")),
+    )
+    files = ImageFiles(collection.files)
+    headers, failures = files.headers()
+    if not skip_unreadable:
+        _refuse_unreadable(collection, failures)
+    with findings.recording():  # This split is provisional: decoding may reveal copies.
+        parts = _split(collection, plan, failures, files.digests)
+
+    sizes, mean, std = headers[parts["train"], :2], known.get("mean"), known.get("std")
+    if "size" not in known:
+        height, width = _fitting_size(sizes)
+        form = replace(form, height=height, width=width)
+    three_given = any(isinstance(each, Sequence) and len(each) == 3 for each in (mean, std))
+    if "channels" not in known and headers[parts["train"], 2].all() and not three_given:
+        form = replace(form, channels=1)
+    form = replace(form, deep=bool(headers[:, 3].any()))
+    if own:
+        form, mean, std = own.settle(form, int(np.median(sizes.min(1))), given, mean, std)
+    mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
+
+    images, sums, failures = files.decode(form)
+    if not skip_unreadable:
+        _refuse_unreadable(collection, failures)
+    elif failures:
+        findings.decide(f"{name_unreadable(collection.files, failures)} Training goes on without.")
+    parts = _split(collection, plan, failures, _pixel_keys(images, sums))
+    _check_depths(collection, headers[:, 3] > 0, images, failures)
+
+    measured = Normalise.fit(sums[parts["train"]], form.height * form.width)
+    usual = old.normalise if old and old.form.channels == form.channels else measured
+    normalise = Normalise(mean or usual.mean, std or usual.std)
+    if form.deep:
+        _check_range(measured, normalise.std)
+    return files, images, parts, form, normalise
+
+
 @dataclass
 class ImagePreprocessing(Preprocessing):
     """Resizes and normalises images as in training."""
@@ -143,10 +184,11 @@ class ImagePreprocessing(Preprocessing):
     normalise: Normalise
     classes: list[str]
     pretrained: str | None = None
-    """The Hugging Face model that the settings were taken from."""
+    """The model of Hugging Face or timm that the settings were taken from."""
 
     def describe(self) -> Description:
         rounding = " without rounding" if self.form.deep else ""
+        is_white = self.form.background == "white"
         return {
             "size": [self.form.height, self.form.width],
             "channels": self.form.channels,
@@ -154,6 +196,7 @@ class ImagePreprocessing(Preprocessing):
             "crop_fraction": self.form.crop_fraction,
             "resample": self.form.resample,
             **({"deep": True} if self.form.deep else {}),
+            **({} if is_white else {"background": self.form.background}),
             "mean": self.normalise.mean,
             "std": self.normalise.std,
             "classes": self.classes,
@@ -161,7 +204,7 @@ class ImagePreprocessing(Preprocessing):
                 "open with Pillow; draft a JPEG to at least 2 * max(size) / crop_fraction a side",
                 "turn upright by the EXIF orientation",
                 f"scale 16-bit and float pixels to 0..255{rounding}, "
-                "and lay transparent ones over white",
+                f"and lay transparent ones over {'white' if is_white else _AUTO_BACKGROUND}",
                 f"convert to {'L' if self.form.channels == 1 else 'RGB'}",
                 f"{_RESIZE_STEPS[self.form.resize]} (`size` is [height, width])",
                 "(pixel / 255 - mean) / std, as float32 of shape (batch, channels, height, width)",
@@ -177,7 +220,7 @@ class ImagePreprocessing(Preprocessing):
 
     def save(self, folder: Path) -> None:
         if self.pretrained:
-            processors.save_image_settings(self.pretrained, folder)
+            _library(self.pretrained).save_image_settings(self.pretrained, folder)
 
     def show_row(self, row: Mapping[str, Batch]) -> ShownRow:
         mean, std = (
@@ -241,8 +284,7 @@ class ImagePreprocessing(Preprocessing):
         array = self._channels_last(array, path)
         for start in range(0, len(array), batch_size):
             batch = np.rint(array[start : start + batch_size] * scale).astype(np.uint8)
-            pictures = batch[..., 0] if batch.shape[3] == 1 else batch
-            yield np.ascontiguousarray([self.form.convert(Image.fromarray(p)) for p in pictures])
+            yield np.ascontiguousarray([self.form.convert(as_image(each)) for each in batch])
 
     def _channels_last(self, array: np.ndarray, path: Path) -> np.ndarray:
         channels, height, width = self.form.shape
@@ -260,6 +302,10 @@ class ImagePreprocessing(Preprocessing):
             f"{path} has shape {array.shape}, which is not a stack of images. Give (N, height, "
             "width), (N, channels, height, width) or (N, height, width, channels)."
         )
+
+
+def _library(source: str) -> ModuleType:
+    return from_timm if from_timm.is_source(source) else processors
 
 
 def _file_names(files: list[Path], root: Path) -> list[str]:

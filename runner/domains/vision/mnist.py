@@ -15,6 +15,7 @@ from runner.common.files.paths import cache_folder
 from runner.data import inherited
 from runner.data.cache import Prepared, cached, digest_files, progress_bar
 from runner.data.splits import SplitOptions, SplitPlan, Splits
+from runner.domains.vision.augment import Steps, augmented
 from runner.domains.vision.idx import find_idx, read_pair
 from runner.domains.vision.images import ImagePreprocessing
 from runner.domains.vision.pixels import ImageFormat
@@ -83,6 +84,7 @@ def load_mnist(
     classes: Sequence[str] | None = None,
     crop: int = 0,
     flip: bool = False,
+    augment: Steps = None,
     split: SplitOptions | None = None,
 ) -> Splits:
     """IDX files as splits. The official test set is kept; validation comes out of training.
@@ -104,9 +106,11 @@ def load_mnist(
     normalise = Normalise.fit(arrays["sums"][parts["train"]], height * width)
     if (old := inherited.preprocessing(ImagePreprocessing)) and old.form.channels == 1:
         normalise = old.normalise
-    preprocessing = ImagePreprocessing(ImageFormat(height, width, 1, "pad"), normalise, labels)
+    form = ImageFormat(height, width, 1, "pad", background="auto")
+    preprocessing = ImagePreprocessing(form, normalise, labels)
     data = preprocessing.dataset(arrays["x"], arrays["y"]).subsets(parts)
     data["train"].augment = crop_and_flip(crop, flip, (height, width))
+    data["train"] = augmented(data["train"], augment)
     data["test"] = preprocessing.dataset(arrays["x_test"], arrays["y_test"])
     return Splits(
         **data,

@@ -5,10 +5,10 @@ import math
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +49,8 @@ class ImageFormat:
     resample: str = "bilinear"
     deep: bool = False
     """Whether pixels are kept as floats from 0 to 255, for images of more than 8 bits."""
+    background: str = "white"
+    """What transparent pixels are laid over. `auto` is white, unless that would hide the image."""
 
     def __post_init__(self) -> None:
         if not all(type(n) is int and 1 <= n <= MAX_SIDE for n in (self.height, self.width)):
@@ -71,11 +73,17 @@ class ImageFormat:
     def dtype(self) -> np.dtype[np.uint8 | np.float32]:
         return np.dtype(np.float32) if self.deep else np.dtype(np.uint8)
 
+    def photo_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size at which a whole image is kept for random crops: up to twice what is needed."""
+        needed = max(self.height / height, self.width / width)
+        scale = min(1, 2 * needed, MAX_SIDE / max(height, width))
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
     def read(self, path: Path) -> np.ndarray:
-        with _opened(path) as image:
+        with opened(path) as image:
             if self.deep and _is_deep(image) and not _is_deep_grey(image):
-                with _opened(path) as again:
-                    return self.convert_floats(_read_deep_colour(image, again))
+                with opened(path) as again:
+                    return self.convert_floats(_read_deep_colour(image, again, self.background))
             # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 scale. Twice the needed
             # size is kept, so that the result hardly differs.
             side = int(2 * max(self.height, self.width) / self.crop_fraction)
@@ -87,7 +95,8 @@ class ImageFormat:
         """The image in this format, as (C, H, W) pixels."""
         if self.deep and _is_deep_grey(image):
             return self.convert_floats(_read_deep_grey(image))
-        image = self._resized(_opaque(image).convert("L" if self.channels == 1 else "RGB"))
+        image = _opaque(image, self.background)
+        image = self.resized(image.convert("L" if self.channels == 1 else "RGB"))
         pixels = np.asarray(image).astype(self.dtype, copy=False)
         return pixels.reshape(self.height, self.width, -1).transpose(2, 0, 1)
 
@@ -96,9 +105,9 @@ class ImageFormat:
         if values.shape[2] != self.channels:
             values = values.repeat(3, 2) if self.channels == 3 else (values @ _TO_GREY)[..., None]
         planes = values.transpose(2, 0, 1)
-        return np.stack([np.asarray(self._resized(Image.fromarray(plane))) for plane in planes])
+        return np.stack([np.asarray(self.resized(Image.fromarray(plane))) for plane in planes])
 
-    def _resized(self, image: Image.Image) -> Image.Image:
+    def resized(self, image: Image.Image) -> Image.Image:
         size, resample = (self.width, self.height), Image.Resampling[self.resample.upper()]
         ratios = (image.width / self.width, image.height / self.height)
         if self.resize == "stretch":
@@ -116,19 +125,7 @@ class ImageFormat:
 
     def read_into(self, out: np.ndarray, paths: Sequence[Path]) -> dict[int, str]:
         """Fill `out` with these files, in threads. Gives the reason for each that failed."""
-        failures: dict[int, str] = {}
-        threads = min(MAX_THREADS, usable_cores())
-
-        def read_share(first: int) -> None:
-            for row in range(first, len(paths), threads):
-                try:
-                    out[row] = self.read(paths[row])
-                except DataError as error:
-                    failures[row] = str(error)
-
-        with _quiet_decoders(), ThreadPoolExecutor(threads) as pool:
-            list(pool.map(read_share, range(threads)))
-        return dict(sorted(failures.items()))
+        return _in_threads(lambda row: np.copyto(out[row], self.read(paths[row])), len(paths))
 
 
 class ImageFiles:
@@ -158,7 +155,7 @@ class ImageFiles:
         """The images, their `pixel_sums`, and the reason for each that failed."""
 
         def prepare() -> Prepared[_Failures]:
-            images, failures = _allocate(len(self.paths), form), []
+            images, failures = allocate(len(self.paths), form), []
             with progress_bar("Decoding images", len(self.paths)) as advance:
                 for start in range(0, len(self.paths), _BLOCK):
                     paths = self.paths[start : start + _BLOCK]
@@ -170,14 +167,60 @@ class ImageFiles:
         arrays, values = cached("images", self._key | asdict(form), prepare)
         return arrays["images"], arrays["sums"], dict(values["failures"])
 
+    def photos(self, form: ImageFormat) -> list[np.ndarray]:
+        """The whole images (H, W, C), at `form.photo_size`. Unreadable ones are black."""
+        sizes = [form.photo_size(*size) for size in self.headers()[0][:, :2].clip(1).tolist()]
+        ends = np.prod(sizes, 1).cumsum() * form.channels
+        form = replace(form, resize="stretch", crop_fraction=1.0)
+
+        def split(flat: np.ndarray) -> list[np.ndarray]:
+            parts = zip(np.split(flat, ends), sizes, strict=False)
+            return [part.reshape(*size, -1) for part, size in parts]
+
+        def prepare() -> Prepared[None]:
+            photos = split(flat := allocate(ends[-1] // math.prod(form.shape) + 1, form).ravel())
+
+            def read(row: int) -> None:
+                own = replace(form, height=sizes[row][0], width=sizes[row][1])
+                photos[row][:] = own.read(self.paths[row]).transpose(1, 2, 0)
+                advance(1)
+
+            with progress_bar("Decoding images for crops", len(photos)) as advance:
+                _in_threads(read, len(photos))
+            return {"pixels": flat}, None
+
+        return split(cached("photos", self._key | asdict(form), prepare)[0]["pixels"])
+
+
+def as_image(pixels: np.ndarray) -> Image.Image:
+    """Pillow's image of an array (H, W), or (H, W, C)."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _in_threads(read: Callable[[int], None], count: int) -> dict[int, str]:
+    """Call `read` for each row. Gives the reason for each that failed."""
+    failures: dict[int, str] = {}
+    threads = min(MAX_THREADS, usable_cores())
+
+    def read_share(first: int) -> None:
+        for row in range(first, count, threads):
+            try:
+                read(row)
+            except DataError as error:
+                failures[row] = str(error)
+
+    with quiet_decoders(), ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read_share, range(threads)))
+    return dict(sorted(failures.items()))
+
 
 def read_headers(paths: Sequence[Path]) -> tuple[np.ndarray, dict[int, str]]:
     """Each file's (upright height, width, is grey, is deep), and why any failed."""
     headers, failures = np.zeros((len(paths), 4), np.int64), {}
-    with _quiet_decoders():
+    with quiet_decoders():
         for row, path in enumerate(paths):
             try:
-                with _opened(path) as image:
+                with opened(path) as image:
                     # Pillow calls a grey file with alpha RGBA if it has 16 bits.
                     is_grey = image.mode in _GREY_MODES or _raw_mode(image) == "LA;16B"
                     # Asking a PNG for EXIF data that it hasn't announced would decode it.
@@ -205,7 +248,7 @@ def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _read_deep_colour(image: Image.Image, again: Image.Image) -> np.ndarray:
+def _read_deep_colour(image: Image.Image, again: Image.Image, background: str) -> np.ndarray:
     """Upright floats (H, W, 3) where white is 255, from two openings of one file.
 
     Pillow keeps only the high byte of 16-bit colour. Given the other byte order, it keeps the low.
@@ -218,7 +261,10 @@ def _read_deep_colour(image: Image.Image, again: Image.Image) -> np.ndarray:
         opposite = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
         values = _decoded_as(image, raw_mode) * 256 + _decoded_as(again, opposite)
     colour = values[..., :3] * np.float32(255 / white)
-    return colour if values.shape[2] == 3 else 255 - (255 - colour) * values[..., 3:] / white
+    if values.shape[2] == 3:
+        return colour
+    level = _level(as_image((values * (255 / white)).astype(np.uint8)), background)
+    return level - (level - colour) * values[..., 3:] / white
 
 
 def _read_deep_grey(image: Image.Image) -> np.ndarray:
@@ -240,7 +286,7 @@ def _file_digest(path: Path) -> bytes:
     return digest.digest()
 
 
-def _allocate(count: int, form: ImageFormat) -> np.ndarray:
+def allocate(count: int, form: ImageFormat) -> np.ndarray:
     """An array for the images: in memory, or on disk if it is large."""
     shape = (count, *form.shape)
     size = math.prod(shape) * form.dtype.itemsize
@@ -291,7 +337,7 @@ def _decoded_as(image: Image.Image, raw_mode: str) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     """The image, with every failure inside the block turned into a short reason."""
     Image.init()
     limit = f"the limit is {MAX_PIXELS:,} pixels"
@@ -311,15 +357,25 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _quiet_decoders() -> Iterator[None]:
+def quiet_decoders() -> Iterator[None]:
     """Silence Pillow's warnings of odd metadata, and of sizes, which `MAX_PIXELS` limits."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
 
-def _opaque(image: Image.Image) -> Image.Image:
-    """The image with 8 bits a channel, and white wherever it was transparent."""
+def _level(image: Image.Image, background: str) -> int:
+    """The grey to lay an RGBA image over: the first that hides little of what is drawn."""
+    if background == "white":
+        return 255
+    light, opacity = np.asarray(image.convert("LA")).reshape(-1, 2).T
+    ink = np.bincount(light, opacity, 256)
+    hidden = {255: ink[224:].sum(), 0: ink[:32].sum(), 128: ink[96:160].sum()}
+    return min(hidden, key=lambda level: max(hidden[level], ink.sum() / 4))
+
+
+def _opaque(image: Image.Image, background: str) -> Image.Image:
+    """The image with 8 bits a channel, and the background wherever it was transparent."""
     if _is_deep_grey(image):
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
         values, top = np.asarray(image), 1 if image.mode == "F" else 65535
@@ -330,5 +386,6 @@ def _opaque(image: Image.Image) -> Image.Image:
             )
         return Image.fromarray(np.rint(values * np.float32(255 / top)).astype(np.uint8))
     if "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        level = _level(image := image.convert("RGBA"), background)
+        return Image.alpha_composite(Image.new("RGBA", image.size, (level,) * 3), image)
     return image

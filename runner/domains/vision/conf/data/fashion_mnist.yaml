@@ -6,4 +6,5 @@ url: null  # a mirror to download from
 classes: null  # class names, for another data set in the same format
 crop: 0  # in training, shift each image by up to this many pixels
 flip: false  # in training, mirror half of the images
+augment: null  # in training, any of [resized_crop, flip, trivial, erase]
 split: ${split}
