@@ -68,6 +68,7 @@ _OLD_DEFAULTS = (
     OldDefault(2, "data.scale", False, "runner.data.arrays.load_arrays"),
     OldDefault(3, "data.revision", 3, _TABLE),
     OldDefault(3, "loader.seeding", "sample"),
+    OldDefault(3, "data.background", "white", "runner.domains.vision.images.load_images"),
     OldDefault(3, "model.head", None, _HF),
     OldDefault(3, "model.pad_id", None, _HF),
     OldDefault(3, "evaluators.text_match.tokenize", "13a", "runner.evaluators.TextMatch"),
@@ -390,7 +391,7 @@ def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
 
     A user's function may call a built-in reader, whose own defaults no config records.
     """
-    if not predates_checks(edition) or str(data["_target_"]).startswith("runner."):
+    if edition >= DEFAULTS or str(data["_target_"]).startswith("runner."):
         yield
         return
     from unittest.mock import patch
@@ -398,9 +399,10 @@ def readers_as_in(edition: int, data: Mapping[str, object]) -> Iterator[None]:
     plan = pkgutil.resolve_name("runner.data.splits.SplitPlan").__init__
     with ExitStack() as old:
         old.callback(setattr, plan, "__defaults__", plan.__defaults__)
-        plan.__defaults__ = (*plan.__defaults__[:-1], "apart")  # The last field is `copies`.
-        for _, key, value, target in reversed(_OLD_DEFAULTS):  # So that the oldest prevails.
-            if target and key.startswith("data."):
+        if predates_checks(edition):
+            plan.__defaults__ = (*plan.__defaults__[:-1], "apart")  # The last field is `copies`.
+        for until, key, value, target in reversed(_OLD_DEFAULTS):  # So that the oldest prevails.
+            if until >= edition and target and key.startswith("data."):
                 with suppress(ImportError):  # The reader's domain may not be installed.
                     defaults = pkgutil.resolve_name(target).__kwdefaults__
                     old.enter_context(patch.dict(defaults, {key.removeprefix("data."): value}))
