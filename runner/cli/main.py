@@ -7,7 +7,7 @@ from typing import Annotated, cast
 
 import typer
 from typer import Option
-from typer.core import TyperCommand, TyperGroup, TyperOption
+from typer.core import TyperCommand, TyperGroup
 
 from runner.common import plugins
 from runner.common.plugins import Extension
@@ -91,15 +91,12 @@ def load_command(name: str) -> TyperCommand:
     """Import a command's function, and build its arguments and flags from the signature."""
     entry = commands()[name]
     with importing():
-        function = cast(Callable[..., None], entry.load())
-        single = typer.Typer(add_completion=False, rich_markup_mode=None)
-        single.command(name, help=function.__doc__ or entry.help)(function)
-        command = cast(TyperCommand, typer.main.get_command(single))
+        command = _built(cast(Callable[..., None], entry.load()), name, entry.help)
     if any("OVERRIDES" in str(parameter.metavar) for parameter in command.params):
         # A mistyped flag then reaches the override parser, which knows what was probably meant.
         command.context_settings["ignore_unknown_options"] = True
     if any(parameter.name in ("trust", "imports") for parameter in command.params):
-        command.params.append(_PDB)  # Such a command runs the user's code.
+        command.params += _built(_has_pdb).params
     if _is_completing():
         from runner.cli.completion import add_completers
 
@@ -107,19 +104,23 @@ def load_command(name: str) -> TyperCommand:
     return command
 
 
-def _set_post_mortem(_context: object, _option: object, is_given: bool) -> None:
+def _set_post_mortem(value: bool) -> None:
     from runner.common.debugger import POST_MORTEM
 
-    POST_MORTEM.set(bool(is_given))
+    POST_MORTEM.set(value)
 
 
-_PDB = TyperOption(
-    param_decls=["--pdb"],
-    is_flag=True,
-    expose_value=False,
-    callback=_set_post_mortem,
-    help="Open the debugger where your code failed.",
-)
+_PDB = Option("--pdb", callback=_set_post_mortem, expose_value=False, help="Debug a failure.")
+
+
+def _has_pdb(pdb: Annotated[bool, _PDB] = False) -> None:
+    """Lends its flag to each command that runs the user's code."""
+
+
+def _built(function: Callable[..., None], name: str = "", about: str = "") -> TyperCommand:
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
+    single.command(name, help=function.__doc__ or about)(function)
+    return cast(TyperCommand, typer.main.get_command(single))
 
 
 def _is_completing() -> bool:
