@@ -56,6 +56,10 @@ trainer:
   strategy: ddp
   profile: false
   overfit_batches: null # Train and validate on the first few batches.
+  limit_train_batches: null # Use so many batches of each epoch or, below 1, that share.
+  limit_val_batches: null # 0 leaves the split out.
+  limit_test_batches: null
+  batch_per_process: false # Whether your DataLoader's batch size is that of each process.
   recompute: [] # Patterns of modules that run again in the backward pass, to save memory.
 monitor:
   metric: val/loss

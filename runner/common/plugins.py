@@ -23,6 +23,7 @@ _ENTRY_POINTS = "runner.plugins"
 _TABLES = (
     *("tasks", "evaluators", "hooks", "commands", "report_sections", "exporters", "facts"),
     *("example_inputs", "data_adapters", "model_transforms", "task_choosers", "array_targets"),
+    "config_translators",
 )
 """The tables that the core reads. A plug-in may read others."""
 
@@ -40,6 +41,8 @@ class Extension:
     """One line for lists, such as that of the commands."""
     when_imported: tuple[str, ...] = ()
     """The libraries whose objects the extension handles. It loads once one is imported."""
+    when_named: tuple[str, ...] = ()
+    """The packages whose configs a translator reads. It loads if a `_target_` is in one."""
     options: tuple[str, ...] = ()
     """The config keys that the extension adds to what it extends, such as `data=table`."""
     tasks: tuple[str, ...] = ()

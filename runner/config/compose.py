@@ -1,6 +1,6 @@
 """From overrides and folders of YAML files to one config."""
 
-import shlex
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +22,8 @@ from runner.config.hydra_compat import SEARCHPATH
 from runner.config.imports import import_modules, locate, make_importable
 from runner.config.overrides import Override, Overrides, as_words, parse_overrides, refuse_sweeps
 from runner.config.resolved import Config
-from runner.config.sources import BASE, PRIMARY, ROOT, ConfigDirs, Sources, listed, own_folders
+from runner.config.sources import BASE, ITEMS, PRIMARY, ROOT, ConfigDirs, Sources, own_folders
+from runner.config.translation import translated
 from runner.config.validate import SettingError, file_of
 from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
@@ -110,14 +111,16 @@ class Composer:
             choosing += parse_overrides([f"task={task}"])
         else:
             choosing = parse_overrides(self._inherited_choices(choosing, setting)) + choosing
-        merged = self._from_files(choosing)
+        merged, typed = self._from_files(choosing), [override.key for override in overrides]
+        refused = [each for each in merged.refused if each.key not in typed]
         try:
-            if not merged.refused:
+            if not refused:
                 return self._finish(merged.config, setting, list(map(str, words)), merged.known)
-            first = merged.refused[0].text
+            first = refused[0].text
         except SettingError as error:
             first = str(error)
-        raise self._all_problems(self._from_files(choosing), setting) or ConfigError(first)
+        merged = self._from_files(choosing)._replace(refused=refused)
+        raise self._all_problems(merged, setting) or ConfigError(first)
 
     def _task_of_model(self, choosing: list[Override], setting: list[Override]) -> str | None:
         """The task option that a plug-in chooses for the user's own model, if the user chose none.
@@ -126,7 +129,9 @@ class Composer:
         """
         merged = self._from_files(choosing)
         typed = {override.key: override.value for override in setting}
-        own_keys = {*typed, *merged.config.origins}
+        with warnings.catch_warnings(action="ignore"):  # Composing gives them.
+            config = translated(merged.config, ())[0]
+        own_keys = {*typed, *config.origins}
         if (
             not self._keeps_arguments
             or merged.has_chosen_task
@@ -136,7 +141,7 @@ class Composer:
         ):
             return None
         make_importable()
-        target = typed.get("model._target_", lookup(merged.config.tree, "model._target_"))
+        target = typed.get("model._target_", lookup(config.tree, "model._target_"))
         try:
             model = locate(target, "model._target_")
         except Exception:  # Building the model reports the error, with its key and its file.
@@ -167,12 +172,14 @@ class Composer:
         config, problems = merged.config, merged.refused
         with suppress(ConfigError):
             config = self._with_overrides(config, setting)
+        config, untranslated = translated(config, (override.key for override in setting))
         check = partial(self._checked, known=merged.known)
-        problems = problems + foreign.survey(config, check, self.sources.base.content)
+        problems = (
+            problems + untranslated + foreign.survey(config, check, self.sources.base.content)
+        )
         if sum(problem.file is not None for problem in problems) < 2:
             return None
-        flags = [word for name in listed(self._config_dir) for word in ("--config-dir", name)]
-        return foreign.report(problems, config, shlex.join(["runner", "train", *flags]))
+        return foreign.report(problems)
 
     def unchecked(self, words: Sequence[str]) -> Tree:
         """The merged files for these choices. No resolver is called."""
@@ -223,16 +230,20 @@ class Composer:
         if accepts_old_names():
             overrides = [replace(each, value=with_targets(each.value)) for each in overrides]
         self.prepare(overrides)
+        overrides = [each for each in overrides if not hydra_compat.is_hydra_key(each.key)]
         for experiment in (o for o in overrides if o.key == "experiment"):
             self.sources.file(f"experiment/{experiment.value}")  # Its imports may add groups.
         of_groups = [o for o in overrides if self.sources.group_exists(o.key.partition("@")[0])]
         choosing = [o for o in of_groups if not isinstance(o.value, dict)]
-        return choosing, [o for o in overrides if o not in choosing and o.key != SEARCHPATH]
+        return choosing, [o for o in overrides if o not in choosing]
 
     def _finish(
         self, config: Config, setting: list[Override], words: list[str], known: Mapping[str, object]
     ) -> Config:
         config = replace(self._with_overrides(config, setting), overrides=words)
+        config, problems = translated(config, (override.key for override in setting))
+        for first in problems:
+            raise SettingError(first.key, first.text, config.origins)
         if config.tree.get("optimizers"):
             _drop_single_optimizer(config.tree, config.origins, [*map(str, setting), *words])
             config.choices.pop("optimizer", None)
@@ -310,7 +321,7 @@ class Composer:
             file = self.sources.file(source := entry.config_path or "")
             if file is None:
                 continue
-            refused += [foreign.Problem("hydra", text, file.shown) for text in file.refused]
+            refused += [_hydra_problem(text, file.shown) for text in file.refused]
             is_own = bool(file.entry or (file.path and not plugins.conf_folder_of(file.path)))
             has_task |= is_own and file.chooses("task")
             if is_own or source.startswith("task/"):
@@ -324,8 +335,10 @@ class Composer:
             merged.add(source)
             limits.check_depth(None, tuple((entry.package or "").split(".")))
             layer = (with_targets if accepts_old_names() else copy_tree)(file.content)
+            if ITEMS in layer and not entry.package:
+                raise ConfigError(f"{file.shown} is a list, but must hold `key: value` lines.")
             for name in reversed(entry.package.split(".") if entry.package else ()):
-                layer = {name: layer}
+                layer = {name: layer.get(ITEMS, layer)}
             _drop_replaced(tree, layer, source, choosing)
             for group in schema.OBJECTS:
                 target = lookup(layer, (group, "_target_"), None)
@@ -333,7 +346,7 @@ class Composer:
                 if target and not from_option and target != lookup(tree, (group, "_target_")):
                     choices.pop(group, None)
             for text in layers.merge_file(tree, layer, self._chosen(origins), f"in {file.shown}"):
-                refused.append(foreign.Problem("hydra", text, file.shown))
+                refused.append(_hydra_problem(text, file.shown))
             if is_own:
                 origins |= dict.fromkeys(trees.flatten(layer), file.shown)
             if file.entry:
@@ -401,6 +414,11 @@ class Composer:
         elif "." in name and group in schema.OBJECTS:
             message += f"\nFor a class of your own, write: {group}._target_={name}"
         return ConfigError(message)
+
+
+def _hydra_problem(text: str, file: str) -> foreign.Problem:
+    """The text begins with its key, an override of which takes the problem away."""
+    return foreign.Problem(text.partition(" ")[0], text, file)
 
 
 def _nearest_option(target: object) -> str | None:

@@ -34,11 +34,13 @@ _NO_OPS = {
     "hydra.mode": ("run",),
     "hydra/launcher": ("basic",),
     "hydra/sweeper": ("basic",),
-    "hydra/job_logging": ("default", "disabled", "none", "colorlog"),
-    "hydra/hydra_logging": ("default", "disabled", "none", "colorlog"),
+    "hydra.sweep.subdir": ("${hydra.job.num}",),
 }
+_LOGGING = ("hydra.job_logging", "hydra.hydra_logging")
+"""These have no effect, as all that a run prints is kept in train.log."""
 _ADVICE = {
-    "hydra.job.chdir": "The working folder never changes. Set the run's folder with run.dir.",
+    "hydra.job.chdir": "The working folder never changes, so files with relative names are not "
+    "written to run.dir. To accept that, add hydra.job.chdir=false.",
     "hydra.job.env_set": "Set the variables in the shell; ${oc.env:NAME} reads them.",
     "hydra.mode": "For a sweep, use `runner sweep` or `runner train -m`.",
     "hydra.verbose": "Use --debug.",
@@ -48,8 +50,6 @@ _ADVICE = {
     "hydra.sweeper": "Use sweep.sampler=grid|auto|random|tpe and sweep.trials.",
     "hydra.launcher": "Use launcher=local|ray|slurm, and the keys under `launcher`.",
     "hydra.callbacks": "Use `hooks`.",
-    "hydra.job_logging": "What is printed is kept in train.log. For trackers, use `loggers`.",
-    "hydra.hydra_logging": "What is printed is kept in train.log.",
 }
 _LAUNCHERS = {"submitit": "slurm", "ray": "ray"}
 OUTPUT_DIR = "${hydra:runtime.output_dir}"
@@ -68,13 +68,13 @@ def equivalent(key: str, value: object) -> str | None:
     for old, new in _RENAMED.items():
         if is_within(key, old):
             return new + key.removeprefix(old)
-    if str(value).lower() in _NO_OPS.get(key, ()):
+    plain = key.replace("/", ".")
+    if str(value).lower() in _NO_OPS.get(key, ()) or is_within(plain, *_LOGGING):
         return None
     if key == "hydra/launcher":
         name = next((ours for theirs, ours in _LAUNCHERS.items() if theirs in str(value)), "local")
         advice = f"Use launcher={name}, and sweep.jobs for how many trials run at once."
     else:
-        plain = key.replace("/", ".")
         advice = next(
             (text for prefix, text in _ADVICE.items() if is_within(plain, prefix)),
             "Folders are set with run.dir and sweep.dir; `runner config` shows every key.",

@@ -65,8 +65,7 @@ def parse_overrides(words: Sequence[str]) -> list[Override]:
     if isinstance(words, str):
         raise ConfigError(f"Give overrides as a list of strings: {shlex.split(words)}")
     rejoined = _rejoin([str(word) for word in words])
-    parsed = (_parse(word, rejoined[number + 1 :]) for number, word in enumerate(rejoined))
-    return [override for override in parsed if override is not None]
+    return [_parse(word, rejoined[number + 1 :]) for number, word in enumerate(rejoined)]
 
 
 def refuse_sweeps(overrides: Sequence[Override]) -> None:
@@ -99,7 +98,7 @@ def _rejoin(words: list[str]) -> list[str]:
     return joined
 
 
-def _parse(word: str, following: list[str]) -> Override | None:
+def _parse(word: str, following: list[str]) -> Override:
     shape = _SHAPE.fullmatch(word)
     if shape is None or (shape["text"] is None and shape["sign"] != "~"):
         raise ConfigError(_explain_shape(word, following))
@@ -108,8 +107,7 @@ def _parse(word: str, following: list[str]) -> Override | None:
     limits.check_brackets(key, text or "")
     value, sweep = (None, None) if text is None else _parse_value(key, text)
     if hydra_compat.is_hydra_key(key):
-        renamed = hydra_compat.equivalent(key, value)
-        return None if renamed is None else Override(sign, renamed, text, value, sweep)
+        key = hydra_compat.equivalent(key, value) or key
     return Override(sign, key, text, value, sweep)
 
 

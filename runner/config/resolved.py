@@ -251,6 +251,11 @@ class Config:
         target = str(lookup(self.tree, (group, "_target_"), group))
         return str(self.choices.get(group) or target.rpartition(".")[2])
 
+    def resolved(self, key: str) -> object:
+        """One key's value, or None, where the rest of the config may not be valid yet."""
+        path = tuple(key.split("."))
+        return self._resolve(path) if path in self.expressions else lookup(self.tree, path, None)
+
     def reads(self, key: str) -> bool:
         """Whether any `${...}` refers to the key."""
         return bool(self._dependents([tuple(key.split("."))]))

@@ -81,6 +81,10 @@ class TrainerSettings(Section):
     strategy: Annotated[Literal["ddp", "fsdp"], any_case()]
     profile: Flag
     overfit_batches: Whole1 | None
+    limit_train_batches: Positive | None
+    limit_val_batches: NonNegative | None
+    limit_test_batches: NonNegative | None
+    batch_per_process: Flag
     recompute: Texts
 
 

@@ -28,6 +28,8 @@ from runner.errors import ConfigError, did_you_mean, warn
 ConfigDirs = str | Path | Sequence[str | Path] | None
 """One folder or several, of which the last that has a file wins."""
 ROOT, BASE, PRIMARY = "_root_", "_base_", "_primary_"
+ITEMS = "_items_"
+"""The only key in the content of a file that is a YAML list."""
 _LOADS_FOR_EACH = 2
 """Hydra loads each included file twice: for its package, and for its defaults list."""
 _SUFFIXES = (".yaml", ".yml")
@@ -46,6 +48,8 @@ class ConfigFile:
     package: str | None = None
     before_groups: bool = False
     """Whether `_self_` precedes the groups that it chooses, so that they win over its values."""
+    after_experiment: list[object] = field(default_factory=list)
+    """The entries that follow both `experiment` and `_self_`, and so win over them."""
     entry: str | None = None
     """The name in the ConfigStore, if it is no file."""
     refused: list[str] = field(default_factory=list)
@@ -92,11 +96,13 @@ class Sources(ConfigRepository):
         self.folders = [*folders, *more, *plugins.conf_folders()]
         chosen: Tree = {"optimizer": None}  # Above the task, so that a task can choose it.
         chosen |= {"evaluators": ["classification_error"], "task": "classification"}
+        last = own.after_experiment
+        own.defaults = [entry for entry in own.defaults if entry not in last]
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")
         experiment = {"experiment": chosen.pop("experiment")}
         # Hydra reads this from the end, and the first choice for a group that it meets stands.
         groups = [{group: option} for group, option in chosen.items()]
-        root = ConfigFile(None, {}, [BASE, *groups, PRIMARY, experiment, "_self_"])
+        root = ConfigFile(None, {}, [BASE, *groups, PRIMARY, experiment, *last, "_self_"])
         self._files: dict[str, ConfigFile | None] = {ROOT: root, BASE: base, PRIMARY: own}
         self._results: dict[str, ConfigResult] = {}
         self._loads = Counter[str]()
@@ -293,7 +299,7 @@ def describe(path: Path | str) -> str:
 
 
 def _read(path: Path, folder: str) -> ConfigFile:
-    content = read_yaml(path)
+    content = read_yaml(path, ITEMS)
     header = _PACKAGE.search(read_text(path)[:1000])
     return _sort_defaults(ConfigFile(path, content, [], header[1] if header else None), folder)
 
@@ -332,6 +338,10 @@ def _sort_defaults(file: ConfigFile, folder: str) -> ConfigFile:
                 overrides.append({_choice_of(group): option})
         else:
             (overrides if "override" in keywords else file.defaults).append(entry)
+    names = [next(iter(each), "") if isinstance(each, dict) else each for each in entries]
+    if "experiment" in names and "_self_" in names:
+        later = entries[max(names.index("experiment"), names.index("_self_")) + 1 :]
+        file.after_experiment = [each for each in later if each in file.defaults]
     if "_self_" not in file.defaults:
         file.defaults.append("_self_")
     file.defaults += overrides

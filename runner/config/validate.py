@@ -116,12 +116,6 @@ class _Checker:
         while not isinstance(section := lookup(schema.TYPES, path[:-1]), dict):
             path = path[:-1]  # The last part names a list's item or a union's member.
         key, kind = dotted(path), section.get(path[-1])
-        if path[0] == "trainer" and _has_target(self.values["trainer"]):
-            return self.error(
-                "trainer._target_",
-                "trainer takes no _target_, as runner has its own loop. Keep only these keys: "
-                f"{', '.join(section)}.",
-            )
         if kind is None:
             match, names = self.suggestion(key), ", ".join(section)
             advice = f"Did you mean '{match}'?" if match else f"{dotted(path[:-1])} has: {names}."

@@ -53,6 +53,8 @@ class LoadOptions:
     replaces: DataLoader[Sample] | None = None
     """The user's DataLoader that the loader stands in for. Its worker settings are kept."""
     shard: Literal["auto", "own", "never"] = "never"
+    per_process: bool = False
+    """Whether a DataLoader's batch size is that of each process, and not their total."""
     seeding: Literal["batch", "sample"] = "batch"
     """What the global generators are seeded for, as a map-style data set is read."""
 
@@ -84,6 +86,8 @@ class Loader(ABC):
     """Whether a reader has standardised the inputs."""
     source: Data = None
     """The user's own iterable, if the batches come ready-made from one."""
+    limit: int | None = None
+    """The most batches that an epoch has."""
 
     def __init__(self, options: LoadOptions, position: Position | None = None) -> None:
         self.options, self._position = options, position or Position([])
@@ -104,6 +108,9 @@ class Loader(ABC):
 
     def steps_per_epoch(self, accumulate: int) -> int | None:
         return None if self.batches is None else -(-self.batches // accumulate)
+
+    def limit_to(self, batches: int) -> None:
+        self.limit, self.batches = batches, min(batches, self.batches or batches)
 
     def keeping_position(self) -> AbstractContextManager[None]:
         """Restores the position of stateful data on leaving the block."""

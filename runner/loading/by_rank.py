@@ -57,7 +57,7 @@ def loader_for_rank(
     is_declared = _is_declared_shard(data, options)
     is_alone = ranks.size == (shards or 1) == 1
     if isinstance(data, Loader | NoData) or is_alone or options.shard == "never":
-        return make_loader(data, options, of_samples=of_samples)
+        return make_loader(_of_all_processes(data, options), options, of_samples=of_samples)
 
     def make(part: Data, how: LoadOptions) -> Loader | None:
         try:
@@ -85,6 +85,7 @@ def loader_for_rank(
         own_seed = isinstance(probed, IndexedLoader)  # A stream may shuffle first, and shard after.
         own = _shard_options(options, ranks.rank, ranks.size, own_seed)
         return ShardedLoader({ranks.rank: make(data, own)}, ranks.size, options, whole=None)
+    data = _of_all_processes(data, options)
     if by_index and not ranks.all_reduce_max(not _can_split_indices(data, alone))[0]:
         return SampledLoader(data, options)
     whole = make_loader(data, options, of_samples=of_samples)
@@ -93,6 +94,20 @@ def loader_for_rank(
         return whole
     made = {number: make(part, own) for number, part, own in _own_shards(data, count, options)}
     return ShardedLoader(made, count, options, whole)
+
+
+def _of_all_processes(data: Data, options: LoadOptions) -> Data:
+    """A loader of the batches that the processes share, in place of one of each's batches."""
+    size = options.ranks.size
+    if not options.per_process or size == 1 or not isinstance(data, DataLoader):
+        return data
+    if type(data) is not DataLoader or data.batch_size is None:
+        raise DataError(
+            f"The {options.split} loader makes its own batches, so each process gets a share of "
+            "one. To accept that, set trainer.batch_per_process=false."
+        )
+    order = {} if isinstance(data.dataset, IterableDataset) else {"sampler": data.sampler}
+    return loader_like(data, batch_size=data.batch_size * size, drop_last=data.drop_last, **order)
 
 
 def has_own_rows(loader: Loader | None) -> bool:

@@ -44,6 +44,7 @@ class IndexedLoader(Loader):
     def _measure(self) -> None:
         rows, size, options = len(self.dataset), self.options.batch_size, self.options
         self.rows, self.batches = rows, rows // size if options.drop_last else -(-rows // size)
+        self.batches = min(self.batches, self.limit or self.batches)
         if not self.batches:
             raise DataError(
                 f"The {options.split} data has {rows} rows, fewer than one batch of {size}, and "

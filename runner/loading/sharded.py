@@ -91,6 +91,11 @@ class ShardedLoader(Loader):
         batch, rows = cast(MicroBatch, ranks.broadcast(sent, sender))
         return to_device(batch, self.options.device), rows
 
+    def limit_to(self, batches: int) -> None:
+        super().limit_to(batches)
+        for shard in self.shards.values():
+            shard.limit_to(batches)
+
     def sample(self) -> MicroBatch:
         return self._borrowed_sample or (self.whole or next(iter(self.shards.values()))).sample()
 

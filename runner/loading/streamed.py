@@ -44,7 +44,8 @@ class Streamed(Loader):
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         self._end_pass()
         self._reading = self._read(epoch, start)
-        return on_device(self._reading, self.options.device)
+        remaining = islice(self._reading, self.limit and self.limit - start)
+        return on_device(remaining, self.options.device)
 
     def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
         """Each step's batches. Reads one step ahead, to learn which step ends the epoch."""

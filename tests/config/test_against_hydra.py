@@ -139,6 +139,30 @@ def test_generated_trees_compose_as_in_hydra(project, seed):
             assert without_single_numbers(own) == without_single_numbers(expected), words
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["crops=two"],
+        ["crops.0.size=8", "+crops@views.weak=two"],
+        ["crops=[one,two]"],
+        ["experiment=long"],
+        ["experiment=long", "debug=short"],
+    ],
+)
+def test_list_options_and_groups_after_the_experiment_compose_as_in_hydra(project, words):
+    groups = "[_self_, crops: one, experiment: null, debug: null]"
+    project.write("conf/config.yaml", f"defaults: {groups}\nrounds: 5")
+    project.write("conf/crops/one.yaml", "- {size: '${rounds}'}\n- {size: 2}")
+    project.write("conf/crops/two.yaml", "- 3")
+    project.write("conf/experiment/long.yaml", "# @package _global_\nrounds: 50")
+    project.write("conf/debug/short.yaml", "# @package _global_\nrounds: 1")
+    with hydra.initialize_config_dir(str(project.path / "conf"), version_base="1.3"):
+        expected = by_hydra(words)
+    values = compose(words).values
+    assert {key: values[key] for key in expected} == expected
+
+
 def test_a_new_key_in_an_own_section_needs_a_plus(project):
     project.write("conf/config.yaml", "paths: {output: a}\nrun: {name: '${paths.output}'}")
     with pytest.raises(ConfigError, match="no key 'paths.ouput'.*output"):

@@ -12,6 +12,7 @@ from omegaconf.basecontainer import BaseContainer
 import runner
 from runner.common.files.yaml_files import read_yaml
 from runner.config import Composer, compose
+from runner.config.schema import suggest_key
 from runner.errors import ConfigError, RunnerWarning
 
 EXTRAS = """
@@ -172,16 +173,34 @@ def test_a_foreign_conf_gets_all_its_problems_at_once(project):
         """
 defaults: [{override hydra/launcher: submitit_slurm}]
 hydra: {job: {chdir: true}}
-trainer: {_target_: lightning.Trainer, max_epochs: 3, gradient_clip_val: 1, min_epochs: 1}
-callbacks: {stop: {_target_: lightning.pytorch.callbacks.EarlyStopping}}
+trainer: {max_epochs: 3, gradient_clip_val: 1, min_epochs: 1}
 root: ${nowhere}
 """,
     )
     message = refusal()
-    for part in ("launcher=slurm", "run.dir", "own loop", "trainer.epochs", "trainer.clip_norm"):
+    for part in ("launcher=slurm", "chdir=false", "trainer.epochs", "trainer.clip_norm"):
         assert part in message
-    for part in ("8 problems", "min_epochs", "hooks.early_stop", "${nowhere}", "task=lightning"):
+    for part in ("6 problems", "There is no key 'trainer.min_epochs'.\n", "${nowhere}"):
         assert part in message
+    assert "4 problems" in refusal(["hydra.job.chdir=false", "hydra/launcher=basic"])
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("trainer.max_grad_norm", "trainer.clip_norm"),
+        ("trainer.val_check_interval", "hooks.evaluate.every"),
+        ("eval.batch_size", "loader.eval_batch_size"),
+        ("lr_scheduler.name", "scheduler"),
+        ("training.epochs", "trainer.epochs"),
+        ("trainer.min_epochs", None),
+        ("trainer.min_steps", None),
+        ("backbone.name", None),
+        ("sampling.steps", None),
+    ],
+)
+def test_advice_for_a_foreign_key_names_the_right_one_or_none(key, meant):
+    assert suggest_key(key) == meant
 
 
 @pytest.mark.needs("vision")

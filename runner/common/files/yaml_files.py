@@ -163,7 +163,8 @@ def _events(text: str | bytes) -> Iterator[yaml.Event]:
         raise _PastLimit(None, None, _TOO_DEEP[0], error.problem_mark, _TOO_DEEP[1]) from None
 
 
-def read_yaml(path: Path) -> Tree:
+def read_yaml(path: Path, list_key: str | None = None) -> Tree:
+    """A file's mapping. With `list_key`, it may hold a list, which comes under that key."""
     text = read_text(path)
     try:
         content = _parsed_once(text)
@@ -171,6 +172,8 @@ def read_yaml(path: Path) -> Tree:
         raise ConfigError(_explain(error, text, path)) from None
     except (yaml.YAMLError, ValueError, KeyError) as error:  # As for `!!int x` or `!!bool x`.
         raise ConfigError(f"{path} is not YAML text: {str(error).splitlines()[0]}") from None
+    if list_key and isinstance(content, list):
+        content = {list_key: content}
     if content is not None and not isinstance(content, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon.")
     return copy_tree(content or {})

@@ -131,6 +131,7 @@ def make_loaders(
         ranks=ranks,
         may_change=config.settings.hooks.has_own or splits.made_by is not None,
         shard=settings.shard,
+        per_process=config.settings.trainer.batch_per_process,
         seeding=settings.seeding,
     )
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
@@ -152,6 +153,22 @@ def make_loaders(
         for split in ("train", "val"):
             loaders[split] = of_batches(kept, rows, training.for_split(split), own)
     return loaders
+
+
+def limited(loaders: dict[str, Loader], config: Config) -> dict[str, Loader]:
+    """The loaders as `trainer.limit_..._batches` cut them: to a count, a share, or nothing."""
+    kept = dict(loaders)
+    for name, loader in loaders.items():
+        key = f"limit_{name.partition('/')[0]}_batches"
+        if (limit := getattr(config.settings.trainer, key)) == 0:
+            del kept[name]
+        elif limit is not None:
+            if not (count := int(limit if limit >= 1 else limit * (loader.batches or 0))):
+                raise ConfigError(
+                    f"trainer.{key}={limit} leaves no batch. Give a count of 1 or more."
+                )
+            loader.limit_to(count)
+    return kept
 
 
 def _build_data(config: Config) -> object:

@@ -34,7 +34,7 @@ from runner.engine.trial import keeping_attributes, try_batch
 from runner.errors import ConfigError, warn
 from runner.evaluators import Evaluator
 from runner.experiment.assembly.classes import check_positive_class
-from runner.experiment.assembly.data import RunData, make_loaders, read_data
+from runner.experiment.assembly.data import RunData, limited, make_loaders, read_data
 from runner.experiment.assembly.facts import with_batch_facts, with_open_facts, with_task_fact
 from runner.experiment.assembly.model import Components, build_components, set_up_device
 from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
@@ -85,7 +85,8 @@ def build_training(
         splits, rows = read_data(config, resumed.split_rows() if resumed else None, built_data)
     config = with_open_facts(config, splits)
     shards = resumed.record["data"].get("shards", 1) if resumed else None
-    data = RunData(splits, rows, make_loaders(splits, config, device, ranks, shards))
+    loaders = make_loaders(splits, config, device, ranks, shards)
+    data = RunData(splits, rows, limited(loaders, config))
     budget, loader = config.settings.trainer, data.loaders["train"]
     per_epoch = loader.steps_per_epoch(budget.accumulate)
     counter = Counter(per_epoch, epochs=budget.epochs, steps=budget.steps)

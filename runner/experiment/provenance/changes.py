@@ -26,7 +26,8 @@ _DATA_LOCATION = re.compile(r"data\.(.*[._])?(path|root|dir|file|folder|url)s?(\
 _COUNT = re.compile(r".*[._](max|min|num|n)_\w+s")
 """Keys such as data.max_files, which match `_DATA_LOCATION` but hold a count."""
 _FIXED = re.compile(
-    r"optimizer(s\.[^.]+)?\.(_target_|match|groups(\..*match)?)|trainer.overfit_batches"
+    r"optimizer(s\.[^.]+)?\.(_target_|match|groups(\..*match)?)"
+    r"|trainer.(overfit_batches|limit_train_batches|batch_per_process)"
 )
 
 
