@@ -332,6 +332,9 @@ class Config:
         reason = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
         if full_key := getattr(error, "full_key", None):
             path = next((p for p in self.expressions if dotted(p) == full_key), path)
+        if reason.startswith("Missing mandatory value: "):
+            key = reason.rpartition(" ")[2]
+            return SettingError(key, f"{key} needs a value. Add {key}=... to the command.")
         advice = ""
         if "Environment variable" in reason:
             advice = "\nSet it, or give a default: ${oc.env:NAME,default}"

@@ -180,7 +180,7 @@ root: ${nowhere}
     message = refusal()
     for part in ("launcher=slurm", "chdir=false", "trainer.epochs", "trainer.clip_norm"):
         assert part in message
-    for part in ("6 problems", "There is no key 'trainer.min_epochs'.\n", "${nowhere}"):
+    for part in ("6 problems", "There is no key 'trainer.min_epochs'.", "${nowhere}"):
         assert part in message
     assert "4 problems" in refusal(["hydra.job.chdir=false", "hydra/launcher=basic"])
 
