@@ -22,6 +22,7 @@ init_from: null # A run or a weights file to start from.
 init_prefix: null # Take only this part of those weights, such as backbone.
 init_strict: true
 freeze: [] # Patterns of parameter names.
+unfreeze_at: null # After this many epochs, `freeze` ends.
 optimizers: null # name: {match: ..., _target_: ...}, in place of `optimizer`.
 split: # For the splits that the data lacks.
   val: 0.2

@@ -15,8 +15,8 @@ from runner.config.value_types import as_list
 from runner.errors import ConfigError, closest, did_you_mean
 
 # These arguments survive a change of `_target_`, as they suit any target in their section.
-_PORTABLE = {"optimizer": ("lr", "groups"), "hooks": tuple(schema.SCHEDULE)}
-_PORTABLE["optimizers"] = ("lr", "groups", "match", "scheduler", "clip_norm")
+_PORTABLE = {"optimizer": ("lr", "groups", "layer_decay"), "hooks": tuple(schema.SCHEDULE)}
+_PORTABLE["optimizers"] = ("lr", "groups", "layer_decay", "match", "scheduler", "clip_norm")
 _TEXT_KEYS = re.compile(r"(^|[._])(name|dir|path|target|init_from|init_prefix)$")
 _BUILD_KEYS = ("_partial_", "_recursive_", "_convert_")
 

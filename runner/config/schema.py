@@ -33,8 +33,12 @@ TYPES = SETTINGS | {"hooks": BUILT_IN_HOOKS}
 """The type of every key that stands under no `_target_`."""
 SCHEDULE = {name: lookup(TYPES, f"hooks.log.{name}") for name in ScheduleSettings.model_fields}
 NODE_TYPES: dict[str, Tree] = {
-    "optimizer": {"lr": NonNegative | None},
-    "optimizers": {"lr": NonNegative | None, "clip_norm": Positive | None},
+    "optimizer": {"lr": NonNegative | None, "layer_decay": Positive | None},
+    "optimizers": {
+        "lr": NonNegative | None,
+        "layer_decay": Positive | None,
+        "clip_norm": Positive | None,
+    },
     "scheduler": {"unit": Annotated[Literal["step", "epoch"], any_case()]},
     "hooks": SCHEDULE,
 }

@@ -222,6 +222,7 @@ class Settings(Section):
     init_prefix: Text | None
     init_strict: Flag
     freeze: Texts
+    unfreeze_at: Whole0 | None
     split: SplitSettings
     loader: LoaderSettings
     trainer: TrainerSettings
