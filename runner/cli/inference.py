@@ -128,7 +128,13 @@ def predict(
         typer.Argument(metavar="INPUT", help="A table, images, arrays or text, as in training."),
     ],
     file: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help=".csv, .tsv, .jsonl or .parquet")
+        str,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help=".csv, .tsv, .jsonl or .parquet. For masks, a folder.",
+        ),
     ],
     overrides: Overrides = None,
     weights: Weights = None,

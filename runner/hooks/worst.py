@@ -35,7 +35,7 @@ Scored = tuple[ModelOutput, Tensor]
 MOST_ROWS_SEARCHED = 4096
 _MOST_VALUES_HELD = 2**20
 _MOST_COLUMNS, _LONGEST_CELL = 200, 500
-_THUMBNAIL_SIDE = 64
+_THUMBNAIL_SIDE, _DRAWN_SIDE = 64, 160
 
 
 class WorstRows(Hook):
@@ -84,12 +84,15 @@ class WorstRows(Hook):
         loader = trainer.val_data
         if not trainer.status.is_done or self.saver.best is None or trainer.ranks.size > 1:
             return
-        if not isinstance(loader, ArrayLoader) or trainer.task.make_decoder().gives_sequences:
+        if not isinstance(loader, ArrayLoader):
+            return
+        if (decoder := trainer.task.make_decoder()).gives_sequences:
             return
         step, scored = self._of_best
         scored = scored if step == trainer.monitor.best_step else None
         weights: AbstractContextManager[nn.Module] = self.saver.best_in_place(trainer)
-        if scored and not trainer.step.of_task:  # Decoding the kept outputs needs no weights.
+        # Decoding the kept outputs needs no weights.
+        if scored and not (trainer.step.of_task or decoder.draws):
             weights = nullcontext(trainer.model)
         try:
             with weights as model, autocast(trainer.precision, trainer.device):
@@ -133,15 +136,18 @@ def worst_rows(
     rows = _searched_rows(data, most)
     parts, device = rows.split(batch_size), next(model.parameters()).device
 
+    decoder = task.make_decoder(classes)
+
     def score(part: Tensor) -> Scored:
         inputs, target, _ = batches.unpack(to_device(data.take(part), device))
         return batches.call(model, inputs), target
 
     try:
         with rng.fork_rng(seed, device), evaluating(model):
-            worst = _search(task.make_decoder(classes), parts, scored or map(score, parts), count)
+            worst = _search(decoder, parts, scored or map(score, parts), count)
+            drawn = list(map(score, worst.rows.split(1))) if worst and decoder.draws else []
     except Exception:
-        if not _has_usual_steps(task):
+        if not _has_usual_steps(task) and not decoder.draws:
             return None  # The task has its own batches, or its own way to call the model.
         raise
     if worst is None:
@@ -159,8 +165,11 @@ def worst_rows(
         ],
         "searched": len(rows),
     }
-    if len(picked) and (images := _thumbnails(data.column(0, picked).cpu())):
-        table["images"] = images
+    side = _DRAWN_SIDE if decoder.draws else _THUMBNAIL_SIDE
+    if len(picked) and (images := _thumbnails(data.column(0, picked).cpu(), side)):
+        for place, (output, target) in enumerate(drawn):
+            images[place] = decoder.draw(images[place], decoder.values(output)[0], target[0])
+        table["images"] = [base64.b64encode(_png(image)).decode() for image in images]
     if len(picked) and data.cells and (values := _values(data.cells[picked.numpy()])):
         table["values"] = values
     return table
@@ -211,12 +220,10 @@ def _search(
     held: list[tuple[np.ndarray, ...]] = []
     held_values, worst = 0, None
     for rows, (output, target) in zip(batch_rows, scored, strict=True):
-        values = decoder.values(output)
-        if values.ndim > 2 or decoder.gives_sequences:
+        if (summary := decoder.summarise(decoder.values(output), target)) is None:
             return None
-        target = target.to_dense().reshape(len(rows), -1).cpu().double()
-        held.append((rows.numpy(), values.reshape(len(rows), -1), target.numpy()))
-        held_values += values.size
+        held.append((rows.numpy(), *summary))
+        held_values += summary[0].size
         if held_values < _MOST_VALUES_HELD and rows is not batch_rows[-1]:
             continue
         places, predicted, true = map(np.concatenate, zip(*held, strict=True))
@@ -244,27 +251,27 @@ def _shortened(row: dict[str, str]) -> dict[str, str]:
     return {k: v if len(v) <= _LONGEST_CELL else f"{v[:_LONGEST_CELL]}..." for k, v in cells}
 
 
-def _thumbnails(stored: Tensor) -> list[str] | None:
+def _thumbnails(stored: Tensor, side: int) -> list[np.ndarray] | None:
     if stored.dim() != 4 or stored.shape[1] not in (1, 3) or min(stored.shape[2:]) < 4:
         return None
     images = stored.float()
     if stored.dtype != torch.uint8:
         low, high = images.aminmax()
         images = (images - low) * (255 / (high - low).clamp(min=1e-12))
-    if (factor := -(-max(images.shape[2:]) // _THUMBNAIL_SIDE)) > 1:
+    if (factor := -(-max(images.shape[2:]) // side)) > 1:
         images = nn.functional.avg_pool2d(images, factor, ceil_mode=True)
-    pixels = images.round().to(torch.uint8).permute(0, 2, 3, 1).numpy()
-    return [base64.b64encode(_png(image)).decode() for image in pixels]
+    return list(images.round().to(torch.uint8).numpy())
 
 
 def _png(pixels: np.ndarray) -> bytes:
-    """Grey or RGB bytes (H, W, C) as a PNG file, which spares every run the import of Pillow."""
+    """Grey or RGB bytes (C, H, W) as a PNG file, which spares every run the import of Pillow."""
 
     def chunk(content: bytes) -> bytes:
         length, checksum = len(content) - 4, zlib.crc32(content)  # The first 4 bytes are its type.
         return struct.pack(">I", length) + content + struct.pack(">I", checksum)
 
-    height, width, channels = pixels.shape
+    channels, height, width = pixels.shape
+    pixels = pixels.transpose(1, 2, 0)
     header = struct.pack(">IIBBBBB", width, height, 8, 2 if channels == 3 else 0, 0, 0, 0)
     lines = b"".join(b"\0" + line.tobytes() for line in pixels)  # 0: the line has no filter.
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND")

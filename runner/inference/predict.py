@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ import torch
 from runner.common import findings
 from runner.common.files.atomic import replacing
 from runner.common.files.json_files import FORMAT, strict
-from runner.common.files.paths import as_private_as, local_path
+from runner.common.files.paths import as_private_as, local_path, refuse_foreign
 from runner.common.files.spreadsheet import escape_formula
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, to_device
@@ -30,9 +31,10 @@ from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, DataError, UserError
 from runner.experiment.provenance import versions
+from runner.experiment.provenance.record import is_source_file
 from runner.inference.averaging import load_members, weights_title, with_folds
 from runner.inference.load import Trained, load
-from runner.inference.output_files import checked_output
+from runner.inference.output_files import checked_output, scratch_folder
 from runner.inference.reopen import Reopened, allowed_by, open_run, reopen
 from runner.results.find import find_folds, find_run
 from runner.tasks.decoders import Column, Columns, Decoder
@@ -41,6 +43,7 @@ _BLOCK_VALUES = 2**18
 """About how many values are held before they are written."""
 _MARK = b"prediction"
 """A column by which an earlier file of predictions is known."""
+_FILE_MARK = "runner predict"
 _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
 
 
@@ -48,18 +51,10 @@ def predict(
     opened: Reopened, output: Output, source: str | Path, file: str | Path, threshold: float | None
 ) -> dict[str, object]:
     source = local_path(source, "The input")
-    path = checked_output(file, opened.run, _MARK, source)
-    for fold in opened.folds:
-        checked_output(file, fold.run, _MARK)
-    if (write := _WRITERS.get(path.suffix.lower())) is None:
-        raise UserError(
-            f"The format can't be told from the name {path.name}. "
-            "End it in .csv, .tsv, .jsonl or .parquet."
-        )
     _refuse_unread_options(opened)
     trained, *folds = members = load_members(opened)
     predictor = Predictor(trained, threshold, folds)
-    blocks = predictor.blocks(source, output)
+    blocks, path = predictor.blocks(source, output), local_path(file, "-o")
     rows, names = 0, list[str]()
 
     def counted() -> Iterator[Columns]:
@@ -67,17 +62,21 @@ def predict(
         for columns in blocks:
             rows, names = rows + len(columns[predictor.decoder.main_column]), list(columns)
             yield columns
-
-    with as_private_as([source, opened.run.folder.record], path), replacing(path) as temporary:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as opened_file:
-            write(opened_file, counted())
         if not rows:
             raise DataError(f"{source} holds nothing to predict.")
+
+    with as_private_as([source, opened.run.folder.record], path):
+        if predictor.decoder.file_suffix:
+            _write_folder(path, counted(), predictor.decoder, opened, source)
+        else:
+            _write_table(path, counted(), opened, source)
     trained.show_notes(output, threshold_unused=threshold is None)
     averaged = sorted(each.run.folder.path for each in members) if folds else []
     lines = {"weights": weights_title(members), **trained.decision_rows(threshold)}
-    lines |= {"rows": f"{rows:,}", "columns": first_few(names, 8), "file": str(path)}
+    if predictor.decoder.file_suffix:
+        lines |= {"files": f"{rows:,}", "folder": str(path)}
+    else:
+        lines |= {"rows": f"{rows:,}", "columns": first_few(names, 8), "file": str(path)}
     output.show(settings_table("Predictions", lines))
     return {
         "format": FORMAT,
@@ -90,6 +89,46 @@ def predict(
         "threshold": threshold,
         "averaged": list(map(str, averaged)),
     }
+
+
+def _write_table(path: Path, blocks: Iterator[Columns], opened: Reopened, source: Path) -> None:
+    checked_output(path, opened.run, _MARK, source)
+    for fold in opened.folds:
+        checked_output(path, fold.run, _MARK)
+    if (write := _WRITERS.get(path.suffix.lower())) is None:
+        raise UserError(
+            f"The format can't be told from the name {path.name}. "
+            "End it in .csv, .tsv, .jsonl or .parquet."
+        )
+    with replacing(path) as temporary:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as opened_file:
+            write(opened_file, blocks)
+
+
+def _write_folder(
+    folder: Path, blocks: Iterator[Columns], decoder: Decoder, opened: Reopened, source: Path
+) -> None:
+    """A file for each input, named after it. They move into place once all are made."""
+    suffix, inputs = decoder.file_suffix or "", dict[Path, Path]()
+    if not folder.is_dir() and (folder.exists() or folder.suffix in (*_WRITERS, suffix)):
+        raise UserError(f"This run writes a {suffix} file for each input. Give -o a folder.")
+    with scratch_folder(folder / "new", opened.run) as scratch:
+        for block in blocks:
+            names = block.get("file") or range(len(inputs), len(inputs) + len(block["row"]))
+            for name, cell in zip(map(str, names), block[decoder.main_column], strict=True):
+                if (path := (folder / name).with_suffix(suffix)) in inputs:
+                    raise UserError(f"{inputs[path]} and {name} would both give {path}.")
+                inputs[path] = source / name if source.is_dir() else source
+                refuse_foreign(path, _FILE_MARK.encode())
+                decoder.write(cell, scratch / str(len(inputs)), _FILE_MARK)
+        read = {each.resolve() for each in inputs.values()}
+        for path in filter(Path.exists, inputs):
+            if path.resolve() in read or is_source_file(opened.run, path):
+                raise UserError(f"{path} is an input, and would be lost. Give -o another folder.")
+        for number, path in enumerate(inputs, 1):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(scratch / str(number), path)
 
 
 class _Answer(NamedTuple):
@@ -276,7 +315,7 @@ def _blocks(
         for (batch, result, values), *other_folds in answers:
             if other_folds:
                 values = np.mean([values, *(each.values for each in other_folds)], axis=0)
-            columns = decoder.columns(values, result)
+            columns = decoder.columns_for(batch, values, result)
             predictions = columns[decoder.main_column]
             undefined += (rows + 1 + _blank_undefined(predictions, values)).tolist()
             count = len(predictions)

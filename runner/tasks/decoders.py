@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from runner.tasks.batches import call, main_output
 from runner.tasks.losses import ignored_label
 
 if TYPE_CHECKING:
+    from runner.data.preprocessing import Inputs
     from runner.tasks.base import Task
 
 Column = np.ndarray | list[object]
@@ -57,6 +59,10 @@ class Decoder:
     """Whether `runner predict` reads its input with `Preprocessing.prompts`."""
     can_average = False
     """Whether the mean of several models' `values` is a prediction too."""
+    file_suffix: str | None = None
+    """If set, `runner predict` fills a folder: `write` makes such a file for each `file` key."""
+    draws = False
+    """Whether `draw` changes the pictures of the worst rows."""
     export_problem: str | None = None
     """Why the model can't be exported as one graph, as a message for the user."""
     threshold: float | None = None
@@ -92,6 +98,25 @@ class Decoder:
             return {"prediction": values.tolist()}
         flat = values.reshape(-1)
         return {"prediction": flat if flat.dtype.kind == "f" else flat.tolist()}
+
+    def columns_for(self, batch: Inputs, values: np.ndarray, output: ModelOutput) -> Columns:
+        """`columns`, for a decoder that needs what the reader knows of the samples."""
+        return self.columns(values, output)
+
+    def write(self, prediction: object, path: Path, mark: str) -> None:
+        """Write one cell of `main_column`, with `mark` inside, so that it may be replaced."""
+        raise NotImplementedError
+
+    def summarise(self, values: np.ndarray, target: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
+        """A batch as the two arrays that `errors` takes, or None if its rows have no error."""
+        if values.ndim > 2 or self.gives_sequences:
+            return None
+        true = target.to_dense().reshape(len(values), -1).cpu().double().numpy()
+        return values.reshape(len(values), -1), true
+
+    def draw(self, image: np.ndarray, values: np.ndarray, target: Tensor) -> np.ndarray:
+        """One row's image as bytes (C, H, W), with its prediction and its target drawn in."""
+        return image
 
     def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
         """Each row's error, to find the worst, from 2-D arrays. None if they can't be compared."""
@@ -180,18 +205,21 @@ class ClassDecoder(Decoder):
             return super().columns(values, output)
         axis = self.class_axis(output) if values.ndim > 2 else 1
         labels = self.labels(values.shape[axis])
-        chosen = values.argmax(axis)
-        if self.threshold is not None:
-            if len(labels) != 2:
-                raise ConfigError(f"--threshold is for two classes, but there are {len(labels)}.")
-            reached = values.take(self.positive, axis) >= self.threshold
-            chosen = np.where(reached, self.positive, 1 - self.positive)
-        columns: Columns = {"prediction": labels[chosen].tolist()}
+        columns: Columns = {"prediction": labels[self.chosen(values, axis)].tolist()}
         if values.ndim > 2:
             return columns
         if len(labels) > MOST_COLUMNS:
             return columns | {"confidence": values.max(1)}
         return columns | _named("probability", labels, values)
+
+    def chosen(self, values: np.ndarray, axis: int) -> np.ndarray:
+        """The predicted class ids."""
+        if self.threshold is None:
+            return values.argmax(axis)
+        if (count := values.shape[axis]) != 2:
+            raise ConfigError(f"--threshold is for two classes, but there are {count}.")
+        reached = values.take(self.positive, axis) >= self.threshold
+        return np.where(reached, self.positive, 1 - self.positive)
 
     def errors(self, predicted: np.ndarray, true: np.ndarray) -> RowErrors | None:
         labels = self.labels(predicted.shape[1])

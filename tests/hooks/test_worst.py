@@ -76,7 +76,7 @@ def test_a_tables_rows_are_named_by_line(project):
 
 
 def test_a_failure_only_warns(project, monkeypatch):
-    monkeypatch.setattr("runner.hooks.worst._thumbnails", lambda _: 1 / 0)
+    monkeypatch.setattr("runner.hooks.worst._thumbnails", lambda *_: 1 / 0)
     monkeypatch.setattr("runner.display.output.Output.warn", lambda _, text: said.append(text))
     said = []
     assert runner.train(["run.dir=run", "trainer.steps=2"], quiet=True).status == "finished"
