@@ -6,14 +6,19 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from runner.common import findings
+from runner.common.files.encodings import detect_encoding
 from runner.common.words import counted, first_few, natural_order, override
 from runner.data import inherited
 from runner.data.misreads import check_label_case
-from runner.domains.vision.pixels import read_headers
+from runner.domains.vision.pixels import opened, read_headers
 from runner.errors import DataError, did_you_mean
 
 MAX_CLASSES = 100_000
@@ -36,6 +41,11 @@ _HELD_OUT = re.compile(
     re.IGNORECASE,
 )
 _PART = re.compile(r"(fold|split|part|batch|set|shard)[-_ ]?(\d+|[a-z])", re.IGNORECASE)
+_ROLES = {
+    "mask": r"(masks?|labels?|annot(ations?)?|ann_dir|ground.?truths?|trimaps?"
+    r"|segmentation(s|class)?|(?<![a-z])(gts?|gtfine|segs?|targets?|manual))(png)?(?![a-z])",
+    "image": r"(images?|imgs?|photos?|frames?|leftimg8bit)(?![a-z])",
+}
 _FEW_CLASSES = 50
 """With more classes than this, as in a dictionary of signs, one may be called `test`."""
 _LAYOUT = "Put the images in a folder for each class, such as DIR/cat/1.jpg or DIR/train/cat/1.jpg."
@@ -89,8 +99,8 @@ class Collection:
         # A few loose images, such as a preview of the collection, are probably not samples.
         is_much = len(folder.images) > max(3, len(self.rows[split]) // 10)
         fix = "Move them into a class's folder, or elsewhere." if is_much else None
-        _leave_out("image", "outside any class folder", folder.images, fix)
-        _leave_out("folder", "with no images", folder.empty)
+        leave_out("image", "outside any class folder", folder.images, fix)
+        leave_out("folder", "with no images", folder.empty)
 
 
 def scan(path: Path) -> Folder:
@@ -107,17 +117,18 @@ def scan(path: Path) -> Folder:
             "The formats are JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, JPEG 2000, PNM and TGA."
         )
     fix = "Save them as PNG or JPEG, with a name that ends accordingly."
-    _leave_out("image", "of a type that is not read", _unread_images(root), fix)
+    leave_out("image", "of a type that is not read", _unread_images(root), fix)
     return root
 
 
 def training_collection(path: Path) -> Collection:
     root = _unwrapped(scan(path))
+    _check_for_masks(root)
     splits = _split_folders(root)
     used = [folder.path for folder in splits.values()]
     unused = [folder for folder in root.folders if splits and folder.path not in used]
     if splits:
-        _leave_out("image", "outside any class folder", root.images)
+        leave_out("image", "outside any class folder", root.images)
     train = _unwrapped(splits.pop("train", root))
     classes = sorted({folder.name for folder in train.folders}, key=_natural)
     if len(classes) < 2:
@@ -132,7 +143,7 @@ def training_collection(path: Path) -> Collection:
         fix = None
         if _unwrapped(folder, classes).inner_names & train.inner_names:
             fix = "It has the classes, so name it val or test, merge it into one, or move it away."
-        _leave_out("folder", "not named train, val or test", [folder.path], fix)
+        leave_out("folder", "not named train, val or test", [folder.path], fix)
     collection = Collection(inherited.labels(classes))
     collection.add("train", train)
     for split, folder in sorted(splits.items(), reverse=True):
@@ -160,6 +171,45 @@ def labelled_collection(path: Path, classes: list[str]) -> Collection:
     return collection
 
 
+def read_lines(file: Path) -> list[str]:
+    """The lines of a list of names, without blank lines and comments."""
+    with file.open("rb") as content:
+        text = file.read_text(detect_encoding(content), errors="replace")
+    return [line for line in map(str.strip, text.splitlines()) if line[:1] not in "#"]
+
+
+@cache
+def role_of(*folders: str) -> str | None:
+    """`mask` or `image`, if the name of one of these nested folders says so. Inner ones decide."""
+    found = (
+        role for name in folders[::-1] for role in _ROLES if re.search(_ROLES[role], name, re.I)
+    )
+    return next(found, None)
+
+
+def _check_for_masks(root: Folder) -> None:
+    """Fail if a folder has the other images' masks. Photos in mask/ and no_mask/ are classes."""
+    depth, files = len(root.path.parts), root.all_images()
+    roles = [role_of(*path.parts[depth:-1]) for path in files]
+    if roles.count("mask") < len(files) / 4:
+        return
+    mask = files[roles.index("mask")]
+    if "image" in roles or _is_flat(mask):
+        findings.fail(
+            "masks_as_class",
+            f"{mask.parent} seems to hold masks, and data=images would take it for a class. To "
+            "learn the masks, use data=segmentation.",
+        )
+
+
+def _is_flat(path: Path) -> bool:
+    """Whether most of a picture's pixels equal their neighbours, as no photo's do."""
+    with suppress(DataError), opened(path) as image:
+        pixels = np.asarray(image.convert("F"))
+        return bool(np.mean(pixels[1:] == pixels[:-1]) > 0.8)
+    return False
+
+
 def _unread_images(root: Folder) -> list[Path]:
     """Images of other formats, told by suffix or content. A JPEG's raw twin doesn't count."""
     if not root.others:
@@ -167,9 +217,9 @@ def _unread_images(root: Folder) -> list[Path]:
     read = {path.with_suffix("") for path in root.all_images()}
     others = [path for path in root.others if path.with_suffix("") not in read]
     spread = others[:: len(others) // _MOST_OPENED + 1]
-    opened = [path for path in spread if path.is_file()]
-    failures = read_headers(opened)[1]
-    known = {path for row, path in enumerate(opened) if row not in failures}
+    tried = [path for path in spread if path.is_file()]
+    failures = read_headers(tried)[1]
+    known = {path for row, path in enumerate(tried) if row not in failures}
     return [path for path in others if path in known or _UNREAD_SUFFIXES.search(path.name)]
 
 
@@ -207,7 +257,7 @@ def _unwrapped(folder: Folder, classes: Sequence[str] = ()) -> Folder:
         inner = folder.folders[0]
         if not inner.folders or inner.is_one_of(classes):
             break
-        _leave_out("image", "outside any class folder", folder.images)
+        leave_out("image", "outside any class folder", folder.images)
         folder = inner
     return folder
 
@@ -293,7 +343,7 @@ def _natural(name: str) -> tuple[list[str | int], str]:
     return natural_order(unicodedata.normalize("NFC", name))
 
 
-def _leave_out(noun: str, why: str, paths: Sequence[Path], fix: str | None = None) -> None:
+def leave_out(noun: str, why: str, paths: Sequence[Path], fix: str | None = None) -> None:
     """Report skipped paths. With a `fix` they were probably meant to be used, so a check fails."""
     if not paths:
         return

@@ -105,7 +105,7 @@ def load_images(
         preprocessing=preprocessing.with_source_files(collection.files),
         fingerprint=hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         tables={title: _class_counts(collection.classes, labels, parts)},
-        val_origins=Origins("file", _file_names(val_files, root)),
+        val_origins=Origins("file", file_names(val_files, root)),
         vouched=[name for name in parts if name not in collection.rows],
     )
 
@@ -252,7 +252,7 @@ class ImagePreprocessing(Preprocessing):
             images = np.empty((len(batch), *self.form.shape), self.form.dtype)
             if failures := self.form.read_into(images, batch):
                 raise DataError(name_unreadable(batch, failures))
-            keys = {"file": _file_names(batch, path)}
+            keys = {"file": file_names(batch, path)}
             yield Inputs(self.normalise(torch.from_numpy(images)), keys)
 
     def labelled(self, path: Path) -> ArrayData:
@@ -308,7 +308,7 @@ def _library(source: str) -> ModuleType:
     return from_timm if from_timm.is_source(source) else processors
 
 
-def _file_names(files: list[Path], root: Path) -> list[str]:
+def file_names(files: list[Path], root: Path) -> list[str]:
     names = (file.name if file == root else file.relative_to(root).as_posix() for file in files)
     # A name that is not valid UTF-8 could not be written to the predictions.
     return [name.encode(errors="surrogateescape").decode(errors="replace") for name in names]

@@ -1,5 +1,7 @@
 """Intersection over union, also known as the Jaccard score."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from runner.common.artefacts import Artefact
@@ -19,6 +21,7 @@ class IoU(ClassCountEvaluator):
     """
 
     type = "iou"
+    _classes: Sequence[str] = ()
 
     def __init__(
         self,
@@ -31,6 +34,9 @@ class IoU(ClassCountEvaluator):
         self.names = {"mean_iou" if positive_label in (None, -1) else "iou": "max"}
         self.class_axis = self._choice("class_axis", class_axis, (None, 1, -1))
         super().__init__(positive_label, threshold, prefix, ignore_index)
+
+    def name_classes(self, classes: Sequence[str] | None) -> None:
+        self._classes = classes or ()
 
     def update(self, output: ModelOutput, target: Batch, weight: Batch = None) -> None:
         output = as_tensor(output, "output")
@@ -72,6 +78,7 @@ class IoU(ClassCountEvaluator):
     def artefacts(self) -> dict[str, Artefact]:
         self._finish_batches()
         worst = sorted(self._by_class().items(), key=lambda item: item[1])[:MOST_LISTED]
-        rows = [list(row) for row in worst]
+        names = dict(enumerate(self._classes))
+        rows = [[names.get(label, label), iou] for label, iou in worst]
         table: Artefact = {"kind": "table", "columns": ["label", "iou"], "rows": rows}
         return {f"{self.prefix}iou": table} if worst else {}

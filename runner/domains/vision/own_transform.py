@@ -78,7 +78,9 @@ class OwnTransform:
         own: dict[str, object] = {"size": list(shape[:2]), "channels": channels}
         if self.resizes:
             shape = (*found.photo_size(side, 2 * side), channels)
-            own["resize"] = resize = self._find_resize(shape)
+            resize = self._find_resize(shape)
+            # With masks, validation must cover the whole image, however training crops it.
+            own["resize"] = resize = form.resize if self.has_masks else resize
             if resize != form.resize:
                 found = replace(found, resize=resize, crop_fraction=1.0)
         if scaling := self._find_scaling(shape, given):
