@@ -11,6 +11,7 @@ from runner.config.sources import ConfigDirs
 from runner.display.output import Output
 from runner.errors import ConfigError
 from runner.experiment import lifecycle
+from runner.experiment.provenance.notebook import cells_as_module
 from runner.experiment.provenance.trust import granted
 from runner.inference.reopen import using_run
 from runner.store.records import Result
@@ -35,8 +36,8 @@ def train(
         config_dir: A folder, or several, to search before ./conf.
         trust: As `--trust`, here and in the other functions: a run from elsewhere may run its code.
     """
-    compose = partial(lifecycle.compose_command, overrides, config_dir, config_name)
-    return _run(lambda out: lifecycle.train(compose(), out), quiet, trust)
+    compose = partial(lifecycle.compose_command, config_dir=config_dir, config_name=config_name)
+    return _run(lambda words, out: lifecycle.train(compose(words), out), overrides, quiet, trust)
 
 
 def resume(
@@ -50,9 +51,9 @@ def resume(
     trust: bool = False,
 ) -> Result:
     """As `runner resume`, for one run."""
-    words, composer = as_words(overrides), Composer(config_dir)
+    composer = Composer(config_dir)
     work = partial(lifecycle.resume, composer=composer, stored_code=stored_code, new_code=new_code)
-    return _run(partial(work, run, words), quiet, trust)
+    return _run(partial(work, run), overrides, quiet, trust)
 
 
 def rerun(
@@ -66,7 +67,7 @@ def rerun(
     """As `runner rerun`. While it trains, the working folder is that of the old run."""
     from runner.experiment.rerun import rerun
 
-    return _run(lambda out: rerun(run, as_words(overrides), out, config_dir), quiet, trust)
+    return _run(lambda words, out: rerun(run, words, out, config_dir), overrides, quiet, trust)
 
 
 def load(
@@ -188,11 +189,13 @@ def export(
         return exporter.checked_export(opened, out)
 
 
-def _run(work: Callable[[Output], Result], quiet: bool, trust: bool) -> Result:
+def _run(
+    work: Callable[[Sequence[str], Output], Result], overrides: Overrides, quiet: bool, trust: bool
+) -> Result:
     output = Output(quiet=quiet)
     try:
-        with granted(trust):
-            result = work(output)
+        with granted(trust), cells_as_module(overrides) as words:
+            result = work(words, output)
         if result.exception is None:
             return result
         if result.error:

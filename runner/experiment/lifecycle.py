@@ -28,7 +28,7 @@ from runner.display.results import show_result
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn
 from runner.experiment import damage, launch
 from runner.experiment.damage import DamageError
-from runner.experiment.provenance import changes, code, environment, record, versions
+from runner.experiment.provenance import changes, code, environment, notebook, record, versions
 from runner.experiment.provenance.changes import Changes, Unstored
 from runner.experiment.saved import Job, Origin, SavedRun
 from runner.store.migrations import composed_again, kept_defaults, names_as_in
@@ -175,6 +175,7 @@ def _using_own_code(run: SavedRun, output: Output) -> AbstractContextManager[Non
 
 
 def _new_job(config: Config, folder: RunFolder, identifier: str, origin: Origin | None) -> Job:
+    notebook.refuse_cells(config)
     placed = replace(config, folder=folder.path) if config.in_folder else config
     run = SavedRun(folder, placed, record.new_record(config, identifier))
     is_private = "run.name" in environment.keys_from_environment(config)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from runner.config.overrides import Overrides
     from runner.config.sources import ConfigDirs
     from runner.display.output import Output
     from runner.sweep.state import SweepResult
@@ -15,7 +15,7 @@ __all__ = ["resume", "run"]
 
 
 def run(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     config_dir: ConfigDirs = None,
     config_name: str | None = None,
@@ -24,28 +24,30 @@ def run(
 ) -> SweepResult:
     """As `runner sweep`. Returns the content of sweep.json, also if trials failed."""
     from runner.display.output import Output
+    from runner.experiment.provenance.notebook import cells_as_module
     from runner.experiment.provenance.trust import granted
     from runner.sweep import lifecycle
     from runner.sweep.plan import read_request
 
     output = Output(quiet=quiet)
-    request = read_request(overrides, config_dir, config_name)
-    with granted(trust):
+    with granted(trust), cells_as_module(overrides) as words:
+        request = read_request(words, config_dir, config_name)
         return _shown(lifecycle.start(request, output), output)
 
 
 def resume(
-    sweep: str | Path, overrides: Sequence[str] = (), *, quiet: bool = False, trust: bool = False
+    sweep: str | Path, overrides: Overrides = (), *, quiet: bool = False, trust: bool = False
 ) -> SweepResult:
     """As `runner resume`, for a sweep."""
     from runner.display.output import Output
+    from runner.experiment.provenance.notebook import cells_as_module
     from runner.experiment.provenance.trust import granted
     from runner.results.find import find_folder
     from runner.sweep import lifecycle
 
     output = Output(quiet=quiet)
-    with granted(trust):
-        return _shown(lifecycle.resume(find_folder(str(sweep)), overrides, output), output)
+    with granted(trust), cells_as_module(overrides) as words:
+        return _shown(lifecycle.resume(find_folder(str(sweep)), words, output), output)
 
 
 def _shown(result: SweepResult, output: Output) -> SweepResult:

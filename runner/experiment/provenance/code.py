@@ -18,6 +18,7 @@ from types import CodeType, ModuleType
 from typing import cast
 
 from runner.common.files.atomic import replacing
+from runner.common.files.paths import cache_folder
 
 Sources = dict[str, bytes]
 """The content of files, by name."""
@@ -29,6 +30,8 @@ _MOST_ENTRIES = 20_000
 """A snapshot stops after this many entries, as the working folder may hold a whole data set."""
 NOT_CODE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
 """A folder that holds one of these names is a Python environment, a run or a sweep."""
+NOTEBOOK = re.compile(r"notebook_[0-9a-f]{10}")
+"""The name of a module that was made from a notebook's cells."""
 _INSTALLED = tuple(f"{folder}{os.sep}" for folder in (_RUNNER, sysconfig.get_path("stdlib")))
 
 
@@ -117,7 +120,7 @@ def imported(
     found = []
     for name, module, file in _own_modules():
         parts = tuple((f"{name}.__init__" if file.stem == "__init__" else name).split("."))
-        is_named = parts[0] in packages
+        is_named = parts[0] in packages or bool(NOTEBOOK.fullmatch(name))
         if is_named or (name != "__main__" and file.with_suffix("").parts[-len(parts) :] == parts):
             root = file.parents[min(len(parts), len(file.parents)) - 1]
             found.append(("/".join(parts) + ".py", module, root, is_named))
@@ -181,6 +184,10 @@ def watch_imports() -> None:
         sys.path[:0] = {folder}.difference(sys.path)
 
 
+def notebooks_folder() -> Path:
+    return cache_folder() / "notebooks"
+
+
 def forbid_bytecode(folder: Path) -> None:
     """An import from this folder leaves no __pycache__ there."""
     _FINDER.read_only.add(folder)
@@ -211,6 +218,8 @@ class _Finder:
         origin = Path(spec.origin) if spec and spec.origin and _is_own(spec.origin) else None
         if snapshot and (copied := _from_copy(snapshot, name, origin)):
             return copied
+        if not spec and NOTEBOOK.fullmatch(name):
+            return PathFinder.find_spec(name, [str(notebooks_folder())])
         if snapshot and not spec and snapshot.folder.joinpath(*name.split(".")).is_dir():
             spec = ModuleSpec(name, None, is_package=True)  # A package without __init__.py.
             spec.submodule_search_locations = [str(snapshot.home.joinpath(*name.split(".")))]
