@@ -62,6 +62,7 @@ trainer:
   limit_test_batches: null
   batch_per_process: false # Whether your DataLoader's batch size is that of each process.
   recompute: [] # Patterns of modules that run again in the backward pass, to save memory.
+  cache_frozen: auto # Computes the output of a frozen leading part once for each row. Or false.
 monitor:
   metric: val/loss
   mode: auto

@@ -23,6 +23,7 @@ _ENTRY_POINTS = "runner.plugins"
 _TABLES = (
     *("tasks", "evaluators", "hooks", "commands", "report_sections", "exporters", "facts"),
     *("example_inputs", "data_adapters", "model_transforms", "task_choosers", "array_targets"),
+    "weight_readers",
     "config_translators",
 )
 """The tables that the core reads. A plug-in may read others."""

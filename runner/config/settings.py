@@ -86,6 +86,7 @@ class TrainerSettings(Section):
     limit_test_batches: NonNegative | None
     batch_per_process: Flag
     recompute: Texts
+    cache_frozen: Flag | Auto
 
 
 class MonitorSettings(Section):

@@ -1,7 +1,7 @@
 """Model transforms: changes to a model that leave its constructor as it is.
 
 They run in this order: channels-last, the entries of the plug-ins' `[model_transforms]` tables,
-and `trainer.recompute`, which wraps the `forward` that the others have left.
+the reference to frozen weights, and `trainer.recompute`, which wraps what `forward` has become.
 """
 
 from __future__ import annotations

@@ -30,6 +30,7 @@ from runner.data.splits import Splits
 from runner.data.trained_rows import TrainedRows, is_known_by_content
 from runner.errors import ConfigError, UserError, did_you_mean
 from runner.experiment import damage
+from runner.experiment.assembly.frozen_base import completed
 from runner.experiment.assembly.transforms import ModelTransform
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
@@ -222,8 +223,8 @@ def load_weights(
 
     With `prefix`, only that submodule's weights are taken, and the rest of the model stays.
     """
-    weights = stored = read_weights(path, lazily)
-    wanted, untouched = model.state_dict(), StateDict()
+    weights = stored = completed(read_weights(path, lazily), model)
+    wanted, untouched = completed(model.state_dict(), model), StateDict()
     if prefix:
         weights, untouched = _part_of(weights, prefix.rstrip(".*"), wanted, path)
     elif wanted.keys().isdisjoint(weights):
@@ -234,7 +235,7 @@ def load_weights(
         model.load_state_dict(versioned(weights, *versions))
         return []
     except (RuntimeError, KeyError):
-        wanted = model.state_dict()
+        wanted = completed(model.state_dict(), model)
         if not (misfits := _misfits(weights, wanted)):
             raise
     fitting = {key: value for key, value in weights.items() if key not in misfits}

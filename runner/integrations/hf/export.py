@@ -21,6 +21,7 @@ from runner.data.preprocessing import Description
 from runner.display.board import settings_table
 from runner.display.output import Output
 from runner.errors import ConfigError, UserError, import_extra
+from runner.experiment.assembly.frozen_base import FrozenBase
 from runner.inference.export import ExportError
 from runner.inference.exporters import Exporter, format_by_suffix
 from runner.inference.load import load
@@ -34,7 +35,7 @@ from runner.integrations.hf.export_checks import (
 )
 from runner.integrations.hf.generation import Generator
 from runner.integrations.hf.hub import base_of, quietly
-from runner.integrations.hf.lora import FrozenBase, has_adapter, merged, unwrapped
+from runner.integrations.hf.lora import has_adapter, merged, unwrapped
 from runner.integrations.hf.model import BASE_FILE, FIRST_ADAPTER
 from runner.integrations.hf.model_card import model_card
 

@@ -12,6 +12,7 @@ from runner.common.trees import lookup
 from runner.common.types import Batch, StateDict
 from runner.config import Config
 from runner.errors import ConfigError
+from runner.experiment.assembly.frozen_base import KEY, FrozenBase
 from runner.experiment.assembly.transforms import ModelTransform
 from runner.experiment.assembly.warm_start import WarmStart, load_weights
 from runner.integrations.hf import lora
@@ -37,7 +38,7 @@ class AcrossAdapters(ModelTransform[None]):
             return weights
         is_built_here = lookup(old.config, "model._target_", None) == _TARGET
         is_same = theirs == ours and (not is_built_here or _has_same_scale(old, config))
-        left_out = base.unchanged(model) if (base := lora.FrozenBase.of(model)) else {}
+        left_out = base.unchanged(model) if (base := FrozenBase.of(model)) else {}
         if is_same and left_out.keys().isdisjoint(weights):
             return weights
         if config.settings.trainer.strategy == "fsdp" or getattr(model, "is_quantized", False):
@@ -54,7 +55,7 @@ class AcrossAdapters(ModelTransform[None]):
         taken = {key: weights[name] for key, name in names.items() if name in weights}
         unused = {key: weights[key] for key in weights.keys() - names.values()}
         # With the base's entry, the base's own weights would fill any gap unnoticed.
-        new = [*ours, lora.KEY] if base and left_out.keys() <= taken.keys() else ours
+        new = [*ours, KEY] if base and left_out.keys() <= taken.keys() else ours
         return {key: own[key] for key in new} | taken | unused
 
 

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeGuard, cast
 
-import torch
 from torch import Tensor, nn
 
 from runner.common import arguments, findings
 from runner.common.tensors import deferred
-from runner.common.tensors.memory_layout import as_integers
-from runner.common.types import StateDict
 from runner.errors import ConfigError, did_you_mean, import_extra
+from runner.experiment.assembly.frozen_base import FrozenBase
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.integrations.hf.hub import import_peft, loading_from, pinned, quietly, resolve_source
 
@@ -36,8 +33,6 @@ _TASK_TYPES = {
     "TokenClassification": "TOKEN_CLS",
 }
 _ALL, USUAL_ALPHA = "all-linear", 8
-KEY = "frozen_base"
-"""The state dict's entry that names the base, in place of its weights."""
 
 
 @dataclass
@@ -224,50 +219,6 @@ class PeftSupport(ModelTransform[None]):
                 FrozenBase(name).attach(adapted, weights)
 
 
-class FrozenBase:
-    """Keeps the weights under an adapter out of the state dict, and names their source there.
-
-    A weight is left out for as long as it is frozen and has the values that it came with.
-    """
-
-    def __init__(self, name: str, fresh: Sequence[str] = ()) -> None:
-        self.name, self.fresh, self.digest = name, fresh, ""
-        self._sums: dict[str, int] = {}
-
-    @staticmethod
-    def of(model: nn.Module) -> FrozenBase | None:
-        return vars(model).get(KEY)
-
-    def attach(self, model: nn.Module, names: list[str]) -> None:
-        weights = dict(model.named_parameters(remove_duplicate=False))
-        distinct = dict.fromkeys(weights[name] for name in names)
-        digest = hashlib.sha256()
-        for weight in distinct:
-            with deferred.ordinary():
-                values = deferred.value_of(weight).detach().cpu().contiguous()
-                digest.update(values.view(-1).view(torch.uint8).numpy().data)
-            if scales := getattr(weight, "quant_state", None):
-                digest.update(scales.absmax.cpu().numpy().data)
-        sums = {weight: _bit_sum(weight) for weight in distinct}
-        self.digest, self._sums = digest.hexdigest(), {name: sums[weights[name]] for name in names}
-        vars(model)[KEY] = self
-        model.register_state_dict_post_hook(_leave_out)
-        model.register_load_state_dict_pre_hook(_fill_in)
-
-    def is_intact(self, model: nn.Module) -> bool:
-        return len(self.unchanged(model)) == len(self._sums)
-
-    def unchanged(self, model: nn.Module) -> dict[str, Tensor]:
-        """The weights to leave out, by name."""
-        return {
-            name: weight
-            for name, weight in model.named_parameters(remove_duplicate=False)
-            if name in self._sums and not weight.requires_grad
-            # The sum of a shard says nothing of the whole.
-            if hasattr(weight, "to_local") or _bit_sum(weight) == self._sums[name]
-        }
-
-
 def _last_parts(names: Iterable[str]) -> set[str]:
     return {name.rpartition(".")[2] for name in names}
 
@@ -317,34 +268,3 @@ def _base_weights(model: nn.Module, fresh: list[str]) -> list[str]:
 
 def _is_4_bit(weight: Tensor) -> bool:
     return hasattr(weight, "quant_state")
-
-
-def _bit_sum(weight: Tensor) -> int:
-    """A checksum that is computed at the speed of memory, on the weight's own device."""
-    bits = as_integers(weight)
-    return int(bits.sum(dtype=bits.dtype))
-
-
-def _leave_out(model: nn.Module, state: StateDict, prefix: str, metadata: object) -> None:
-    base: FrozenBase = vars(model)[KEY]
-    names = {prefix + name for name in base.unchanged(model)}
-    # A 4-bit weight's scales are entries under its name, such as `weight.absmax`.
-    for key in list(state):
-        if key in names or key.split(".weight.")[0] + ".weight" in names:
-            del state[key]
-    state[prefix + KEY] = {"name": base.name, "sha256": base.digest}
-
-
-def _fill_in(model: nn.Module, state: StateDict, prefix: str, *_: object) -> None:
-    base: FrozenBase = vars(model)[KEY]
-    if (wanted := state.pop(prefix + KEY, None)) is None:
-        return
-    if wanted["sha256"] != base.digest:
-        now = "that has" if wanted["name"] == base.name else f"{base.name} has"
-        raise ConfigError(
-            f"The adapter was trained on the base {wanted['name']}, and {now} other weights now "
-            f"(SHA-256 {base.digest[:12]}, not {wanted['sha256'][:12]}). Put the base back; with "
-            "model=hf, model.base can name a copy of it, and model.dtype must be as in training."
-        )
-    for name, weight in base.unchanged(model).items():
-        state.setdefault(prefix + name, weight)

@@ -22,10 +22,11 @@ from runner.common.words import counted
 from runner.data.preprocessing import Arguments, KeptFiles, Preprocessing
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError
+from runner.experiment.assembly.frozen_base import FrozenBase, Source
 from runner.integrations.hf import heads, hub, processors
 from runner.integrations.hf.heads import HEADS, Head, TrainedHead, last_layer
 from runner.integrations.hf.hub import base_of, loading_from
-from runner.integrations.hf.lora import PREFIX, Adapter, FrozenBase, Lora, add_adapter, unwrapped
+from runner.integrations.hf.lora import PREFIX, Adapter, Lora, add_adapter, unwrapped
 from runner.integrations.hf.pooling import Pooling
 from runner.integrations.hf.targets import TextTargets
 
@@ -208,6 +209,9 @@ def load_model(
         model = add_adapter(model, lora, kind, fresh, exact, adapter)
     elif adapter:
         model = adapter.merged_into(model)
+    elif pretrained and not trust_remote_code:
+        origin = Source(reader="hf", name=hub.pinned(source), kind=type(model).__name__)
+        vars(model)["weights_source"] = origin
     if needs.gives == "states":
         place = name if kept else hub.holder_of(name, "modules.json")
         Pooling(place, settings, pretrained and not kept).attach(model)
@@ -329,6 +333,17 @@ def _read(
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
     return model, [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+
+
+def read_pretrained(name: str, kind: str) -> dict[str, Tensor]:
+    """The weights in a model's files, under the names that the class `kind` gives them."""
+    model_class = getattr(hub.import_transformers(), kind)
+    source, revision = hub.resolve_source(name)
+    options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    with loading_from(name, "model"):
+        model, report = model_class.from_pretrained(source, **options | revision)
+    fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    return {k: v for k, v in model.named_parameters(remove_duplicate=False) if k not in fresh}
 
 
 def _check_generator(name: str, task: str, settings: PreTrainedConfig) -> None:
