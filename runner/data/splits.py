@@ -76,6 +76,8 @@ class Splits(Mapping[str, Data]):
     """Whether the reader has made the positive class the second of two on purpose."""
     made_by: object = None
     """The data module, or the like, that made these sets. It may change them between epochs."""
+    load_test: Callable[[], Data] | None = None
+    """Makes `test` when it is needed, where making it sooner could change the training data."""
     files_digest: str | None = None
     """A digest of the content alone, if `fingerprint` also covers the reader's options."""
     source_files: Collection[Path] = field(default=(), init=False, repr=False)
@@ -90,6 +92,13 @@ class Splits(Mapping[str, Data]):
         if (key := (what, id(data))) not in self._results:
             self._results[key] = data, compute(data)  # Holding `data` keeps its id from reuse.
         return cast(T, self._results[key][1])
+
+    def with_test(self) -> Self:
+        """These splits, once `load_test` has been called."""
+        if (load := self.load_test) is not None:
+            self.load_test = None
+            self.test = load()
+        return self
 
     def forget(self) -> None:
         """Drop the results of `once`, as the data may have changed since an earlier run."""

@@ -194,16 +194,16 @@ def _score(
     series: dict[str, Series] = defaultdict(Series, loss=Series())
     scores.reset()
     # Fixed draws give the same weights the same score, and leave training's random numbers alone.
-    stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.device)
+    stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.compute_device)
     with stream, evaluating(model), ExitStack() as afterwards:
         afterwards.callback(setattr, task, "carried", task.carried)
-        afterwards.enter_context(joining_processes(task, options.ranks, options.device))
+        afterwards.enter_context(joining_processes(task, options.ranks, options.compute_device))
         task.carried = None
         for batch, rows in islice(loader.micro_batches(0), limit):
             if isinstance(task, SplitEvents):
                 task.held_out_rows = rows
             gradients = torch.set_grad_enabled(batch is None or task.evaluate_with_gradients)
-            with gradients, autocast(precision, options.device):
+            with gradients, autocast(precision, options.compute_device):
                 result = as_result(task.evaluate_batch(model, batch), rows)
             task.carried = map_tensors(task.carried, Tensor.detach)
             if not rows:

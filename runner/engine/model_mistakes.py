@@ -189,7 +189,7 @@ class ModelTrial:
         self, model: nn.Module, task: Task, loader: Loader, precision: str = "fp32"
     ) -> None:
         self._model, self._task, self._precision = model, task, precision
-        self._device = loader.options.device
+        self._device = loader.options.compute_device
         self._whole, rows = loader.sample()
         self._has_rows = _has_rows_first(self._whole, rows, loader)
         self._batch = first_rows(self._whole, _TRIAL_ROWS) if self._has_rows else self._whole

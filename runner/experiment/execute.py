@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from torch.optim import Optimizer, RMSprop
@@ -17,7 +18,10 @@ from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import escaped
 from runner.common.types import StateDict
+from runner.common.words import override
+from runner.config import Config
 from runner.config.arguments import parameters_of
+from runner.data.splits import Splits
 from runner.display.output import Output
 from runner.display.training import TrainingDisplay
 from runner.distributed.ranks import Ranks
@@ -26,6 +30,7 @@ from runner.engine.state import CHECKPOINT_HOOK, OptimizerSettings, ReadOnce, Tr
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, DataError, StoreError
 from runner.experiment import diagnosis
+from runner.experiment.assembly.data import limited, make_loaders
 from runner.experiment.assembly.optimizers import settings_of
 from runner.experiment.assembly.training import Training, build_training, schedule_of
 from runner.experiment.provenance import changes, fingerprint, record, versions
@@ -35,11 +40,14 @@ from runner.experiment.start import show_start, write_start
 from runner.hooks.checkpoint import Checkpoint, FinalTest, latest_checkpoint
 from runner.hooks.recorder import Recorder, Timer, result_of
 from runner.hooks.worst import WorstRows
+from runner.loading import Loader
 from runner.loading.by_rank import has_own_rows
 from runner.loading.indexed import IndexedLoader
+from runner.loading.leak_checks import check_held_out
 from runner.optim.scheduled import OptimizerState, ScheduledOptimizer
 from runner.results.find import last_run
 from runner.store.migrations import unrecorded_edits, upgraded_config
+from runner.store.places import is_sweep
 from runner.store.records import DataRecord, Result
 from runner.tasks.inspection import can_evaluate
 
@@ -63,7 +71,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         training = _build(job, ranks, is_resumed=state is not None)
         keeper = versions.Keeper(run) if ranks.is_main else None
         optimizer_settings = settings_of(training.config, training.optimizers)
-        saver = _checkpoint_hook(run, optimizer_settings, keeper)
+        saver = _checkpoint_hook(run, training.config, optimizer_settings, keeper)
         info = RunInfo(run.record["id"], run.record["name"], run.folder.path, run.config.shown)
         brancher = _brancher(job, training, saver)
         hooks = _all_hooks(job, training, saver, output) | {"_brancher": brancher}
@@ -110,6 +118,13 @@ def _build(job: Job, ranks: Ranks, is_resumed: bool) -> Training:
         config = config.changed({"init_from": escaped(str(last_run(besides=run.folder.path)))})
     resumed = run if is_resumed else None
     training = build_training(config, ranks, resumed=resumed, built_data=job.data, origin=origin)
+    if wanted := getattr(training.components.task, "wanted_settings", None):
+        if "monitor.metric" in wanted and is_sweep(run.folder.path.parent):
+            words = " ".join(override(key, value) for key, value in wanted.items())
+            raise ConfigError(
+                f"A sweep must know its metric before it builds a model. Add: {words}"
+            )
+        training = replace(training, config=training.config.changed(wanted))
     if ranks.size > 1:
         fingerprint.require_same_everywhere(training.data.splits, training.data.loaders, ranks)
     run.config = run.config.without_facts().with_facts(**training.config.facts)
@@ -136,7 +151,10 @@ def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folde
 
 
 def _checkpoint_hook(
-    run: SavedRun, settings: dict[str, OptimizerSettings], keeper: versions.Keeper | None
+    run: SavedRun,
+    config: Config,
+    settings: dict[str, OptimizerSettings],
+    keeper: versions.Keeper | None,
 ) -> Checkpoint:
     """The run's saver. With `hooks.checkpoint` off, it still saves weights, and on a signal."""
 
@@ -146,7 +164,7 @@ def _checkpoint_hook(
         so_far = result_of(trainer, str(run.folder.path), Status.INTERRUPTED)
         return lambda: write_json(run.folder.result, so_far, durable=False)
 
-    section = run.config.settings.hooks.checkpoint
+    section = config.settings.hooks.checkpoint
     return Checkpoint(
         run.folder.path,
         schedule_of(section) if section else Schedule(unit="never"),
@@ -178,8 +196,12 @@ def _all_hooks(
         from runner.hooks.profile import Profile
 
         own["_profile"] = Profile(job.run.folder.path / "trace.json")
-    if (test_sets := data.of_split("test")) and can_evaluate(training.components.task, "test"):
-        own["_test"] = FinalTest(test_sets, saver, batches=1 if job.is_dry else None)
+    test_sets = data.of_split("test")
+    if (test_sets or data.splits.load_test) and can_evaluate(training.components.task, "test"):
+        load = (
+            partial(_late_test_sets, job.run, training) if data.splits.load_test else test_sets.copy
+        )
+        own["_test"] = FinalTest(load, saver, batches=1 if job.is_dry else None)
     if job.is_dry:  # A dry run builds its loggers to check their settings, but doesn't run them.
         kept = {key: hook for key, hook in training.hooks.items() if not key.startswith("loggers.")}
         return own | kept | {"_stop": _StopAtOnce()}
@@ -192,6 +214,17 @@ def _all_hooks(
         held_out = [sets for sets in (training.val_sets, test_sets) if sets]
         own["baselines"] = Baselines(names, data.splits.train, held_out, saver)
     return own | training.hooks | dict(job.hooks if is_main else {})
+
+
+def _late_test_sets(run: SavedRun, training: Training) -> dict[str, Loader]:
+    """Load, check and record the test data that has waited for training to end."""
+    config, splits = training.config, training.data.splits.with_test()
+    check_held_out(Splits(splits.train, test=splits.test))
+    if training.ranks.is_main and splits.test is not None:
+        run.record["data"]["held_out"]["test"] = fingerprint.late_test_digest(splits)
+        write_json(run.folder.record, run.record)
+    only_test, device = Splits(None, test=splits.test), training.components.device
+    return limited(make_loaders(only_test, config, device, training.ranks), config)
 
 
 class _StopAtOnce(Hook):

@@ -320,17 +320,20 @@ class FinalTest(Hook):
     stage = Stage.EVALUATE
 
     def __init__(
-        self, loaders: Mapping[str, Loader], saver: Checkpoint, batches: int | None = None
+        self,
+        loaders: Callable[[], Mapping[str, Loader]],
+        saver: Checkpoint,
+        batches: int | None = None,
     ) -> None:
         self.loaders, self.saver, self.batches = loaders, saver, batches
 
     def on_train_end(self, trainer: Trainer) -> None:
-        if not trainer.status.is_done:
+        if not (trainer.status.is_done and (loaders := self.loaders())):
             return
         with ExitStack() as stack, self.saver.best_in_place(trainer):
-            for loader in self.loaders.values():
+            for loader in loaders.values():
                 stack.callback(loader.close)
-            found = trainer.score(self.loaders, self.batches)
+            found = trainer.score(loaders, self.batches)
         trainer.record(found.metrics)
         for name, artefact in found.artefacts.items():
             trainer.publish(name, artefact)

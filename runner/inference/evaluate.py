@@ -36,7 +36,7 @@ from runner.experiment.assembly.data import BuiltData, build_data, make_loaders,
 from runner.experiment.assembly.training import build_evaluators, check_arguments
 from runner.experiment.assembly.warm_start import WarmStart
 from runner.experiment.provenance import same_data
-from runner.experiment.provenance.fingerprint import fingerprint
+from runner.experiment.provenance.fingerprint import fingerprint, late_test_digest
 from runner.inference.averaging import answering_together, load_members, refusal, weights_title
 from runner.inference.load import Trained, checked_threshold
 from runner.inference.reopen import Reopened
@@ -281,6 +281,13 @@ def _own_split(trained: Trained, split: str | None) -> EvalData:
             f"The data has changed since {shown} was trained, so its {split} split can't be made "
             f"again. Put the data back, or score all of it as it is now, by naming it: {other}"
         )
+    if split == "test" and splits.load_test and splits.with_test().test is not None:
+        digest = trained.run.record["data"]["held_out"].get("test")
+        if digest not in (None, late_test_digest(splits)):
+            raise DataError(
+                f"The test data has changed since {shown} was scored on it. Put it back, or "
+                f"score it as it is now, by naming it: {other} --split test"
+            )
     if split not in splits:  # With trainer.overfit_batches, a run validates on training rows.
         raise ConfigError(f"{shown} has no {split} split. Score other data with: {other}")
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
@@ -295,7 +302,8 @@ def _moved_split(trained: Trained, split: str) -> EvalData | None:
         splits = same_data.read_again(run, config, partial(_built_data, trained))
     except UserError:
         return None
-    is_same = split in splits and same_data.is_same_data(run, config, splits)
+    is_same = same_data.is_same_data(run, config, splits)
+    is_same = is_same and split in (splits.with_test() if split == "test" else splits)
     if not (is_same and _same_encoding(trained, splits)):
         return None
     return EvalData(split, splits[split], f"the {split} split", is_own=True)
@@ -351,6 +359,8 @@ def _other_data_set(trained: Trained, split: str | None) -> EvalData:
     config = trained.config
     check_arguments(config, ("data",))
     splits, label = read_data(config, {}, _built_data(trained, config))[0], config.label("data")
+    if split == "test" or splits.val is None:
+        splits.with_test()
     has = [name for name in ("val", "test") if name in splits]
     if has and split not in (None, *has):
         raise ConfigError(f"This data has no {split} split. Use --split {has[0]}.")

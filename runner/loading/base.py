@@ -47,6 +47,8 @@ class LoadOptions:
     seed: int = 0
     split: str = "train"
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    model_device: torch.device | None = None
+    """The model's device, if the task moves the batches there from `device`."""
     ranks: Ranks = field(default_factory=Ranks)
     may_change: bool = True
     """Whether other code, such as a hook, may change the data set between epochs."""
@@ -61,6 +63,10 @@ class LoadOptions:
     def __post_init__(self) -> None:
         if type(self.batch_size) is not int or self.batch_size < 1:
             raise ConfigError(f"batch_size must be at least 1, not {self.batch_size!r}.")
+
+    @property
+    def compute_device(self) -> torch.device:
+        return self.model_device or self.device
 
     @property
     def collate_fn(self) -> Collate:

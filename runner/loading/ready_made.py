@@ -44,17 +44,16 @@ class BatchLoader(Streamed):
     def __init__(
         self, source: Iterable[Batch], options: LoadOptions, rows: int | None = None
     ) -> None:
-        sampler = getattr(source, "sampler", None)
-        batcher = getattr(source, "batch_sampler", None)
-        owners = (source, sampler, batcher, getattr(batcher, "sampler", None))
+        parts = [source, *getattr(source, "combined_loaders", ())]  # It may read several at once.
+        owners = [owner for part in parts for owner in _with_samplers(part)]
         self._epoch_setters = [getattr(owner, "set_epoch", None) for owner in owners]
         held = (getattr(owner, "generator", None) for owner in owners)
         self._generators = list(dict.fromkeys(g for g in held if isinstance(g, torch.Generator)))
-        dataset = unwrapped(getattr(source, "dataset", None))
-        self._dataset_generators = held_generators(dataset)
-        others = [getattr(source, "collate_fn", None)]
-        if has_state_dict(dataset):
-            others.append(dataset)
+        datasets = [unwrapped(getattr(part, "dataset", None)) for part in parts]
+        self._dataset_generators = [each for data in datasets for each in held_generators(data)]
+        self._epoch_setters += [getattr(each, "set_epoch", None) for each in datasets[1:]]
+        others = [getattr(part, "collate_fn", None) for part in parts]
+        others += filter(has_state_dict, datasets)
         position = Position([source] if has_state_dict(source) else [*owners, *others])
         super().__init__(options, position)
         self.source, self.rows, self.batches = source, rows, length_of(source) or None
@@ -188,6 +187,11 @@ class SampledLoader(BatchLoader):
     def load_state_dict(self, state: StateDict) -> None:
         ranks, processes = self.options.ranks, state.get("processes", ())
         super().load_state_dict(processes[ranks.rank] if len(processes) == ranks.size else state)
+
+
+def _with_samplers(loader: object) -> tuple[object, ...]:
+    sampler, batcher = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
+    return loader, sampler, batcher, getattr(batcher, "sampler", None)
 
 
 def loader_like(loader: DataLoader[Sample], **changes: Data) -> DataLoader[Sample]:

@@ -250,6 +250,11 @@ def predates_checks(edition: int) -> bool:
     return edition <= 2
 
 
+def loads_test_early(edition: int) -> bool:
+    """Whether a data module is set up for the test before training, which may change training."""
+    return edition <= 3
+
+
 def upgraded_runtime(record: RunRecord) -> Runtime:
     """The record's runtime values. A run that predates packing continues without packing."""
     return cast(Runtime, {"packing": {}, **record})

@@ -31,6 +31,12 @@ fill_defaults(config)
     subclass may have a constructor, or an option, of its own.
 takes_callbacks = True
     The task, or its plug-in, builds and calls the config's `callbacks`.
+model_arguments(config, data)
+    Values for the model's required arguments that the config omits. `data` is None after training.
+moves_batches(config)
+    A static method. Whether loaders leave the batches on the host, for the task to move.
+wanted_settings
+    Values of `monitor` and `hooks.checkpoint`, by dotted key, that the built model asks for.
 weights_to_keep()
     If not None, gives the model's state dict for the best and last weights. Its hooks may change
     the weights between steps, and as training ends.

@@ -1,5 +1,6 @@
 """Every built-in task and reader, on a stand-in accelerator under CUDA's rules and under MPS's."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -34,3 +35,12 @@ def test_a_device_gives_what_the_cpu_does_and_a_step_waits_for_nothing(project, 
         allowed = MAY_WAIT.get(name, ())
         assert [at for at in found["waits"] if not any(a in at for a in allowed)] == [], name
         assert bool(found["waits"]) == bool(allowed), name
+
+
+@pytest.mark.slow
+@pytest.mark.needs("lightning")
+def test_lightnings_hooks_get_host_batches_and_logging_waits_for_nothing(project):
+    command = [sys.executable, HERE / "lightning_device_lab.py", "cuda"]
+    printed = subprocess.check_output(command, env=project.env)
+    there = ["standin"]
+    assert json.loads(printed) == {"before": ["cpu"], "step": there, "logged": there, "waits": []}

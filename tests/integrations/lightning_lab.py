@@ -6,6 +6,7 @@ import lightning.pytorch as pl
 import pytorch_lightning
 import torch
 import torchmetrics
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn import functional
 from torch.optim import SGD, Adam, lr_scheduler
@@ -217,12 +218,12 @@ def traced(kind, names, label):
 Tracer = traced(pl.Callback, HOOKS, "callback")
 TracedStop = traced(pl.callbacks.EarlyStopping, HOOKS, "stop")
 TracedData = traced(Points, ["setup", "teardown"], "data")
-TRANSFER = ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"]
+ItsOwn = traced(pl.Callback, HOOKS, "its own")
 
 
 class Traced(traced(Classifier, HOOKS, "module")):
     def configure_callbacks(self):
-        return traced(pl.Callback, HOOKS, "its own")()
+        return ItsOwn()
 
 
 class Normed(Classifier):
@@ -265,3 +266,79 @@ class Nudge(pytorch_lightning.Callback):
 
     def load_state_dict(self, state):
         self.saved = state["saved"]
+
+
+class Pairs(Points):
+    """Two loaders, of 5 batches and of 2."""
+
+    def __init__(self, mode="list", shuffle=False):
+        super().__init__(shuffle=shuffle)
+        self.mode = mode
+
+    def train_dataloader(self):
+        both = [super().train_dataloader(), self.loader(20, 36, self.hparams.shuffle)]
+        if self.hparams.shuffle:
+            both[1] = DataLoader(both[1].dataset, 8, True, generator=torch.Generator())
+        return both if self.mode == "list" else CombinedLoader(both, self.mode)
+
+    def val_dataloader(self):
+        return CombinedLoader([self.loader(37, 54), self.loader(54, 65)], "min_size")
+
+
+class Paired(Classifier):
+    def training_step(self, batch):
+        return sum(functional.cross_entropy(self(x), y) for x, y in filter(None, batch))
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch), batch_size=len(batch[0][0]))
+
+
+class Scaled(Points):
+    """Its test stage switches the training set's scaling off, as some do with augmentation."""
+
+    def setup(self, stage):
+        if stage == "fit":
+            super().setup(stage)
+        self.scale = {"fit": 2, "test": 1}[stage]
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] * self.scale, batch[1]
+
+
+class Needy(Classifier):
+    def __init__(self, datamodule):
+        super().__init__()
+        self.source = datamodule
+
+    def setup(self, stage):
+        assert self.trainer.datamodule is self.source
+
+    def test_step(self, batch):
+        self.log("test_loss", float(self.source.scale * self.trainer.num_test_batches[0]))
+
+    def predict_step(self, batch, batch_idx):
+        x, y = batch
+        return {"label": self(x).argmax(1), "true": y, "name": [f"r{n}" for n in range(len(x))]}
+
+
+class Bare(Classifier):
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        return self(batch).softmax(1), self(batch)[:, 0].squeeze()
+
+
+class Showy(Classifier):
+    def on_validation_epoch_end(self):
+        import wandb
+
+        writer, picture = self.logger.experiment, torch.zeros(3, 4, 6)
+        picture[0] = 1
+        if isinstance(self.logger, pl.loggers.TensorBoardLogger):
+            writer.add_image("red", picture.permute(1, 2, 0), self.global_step, dataformats="HWC")
+        writer.add_scalars("both", {"a": 1.5}, self.global_step)
+        writer.add_text("note", f"epoch {self.current_epoch}", self.global_step)
+        writer.log({"size": torch.tensor(2.5), "shot": [wandb.Image(picture * 255, caption="x")]})
+        self.loggers[0].log_image(key="pair", images=[picture, picture], caption=["a", "b"])
+        self.logger.log_text(key="said", columns=["in", "out"], data=[["a", "b"]])
+
+    def on_test_end(self):
+        self.logger.log_metrics({"at_last": 7})

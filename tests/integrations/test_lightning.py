@@ -11,6 +11,7 @@ import pytest
 import pytorch_lightning
 import torch
 from omegaconf import OmegaConf
+from PIL import Image
 from safetensors.torch import load_file
 
 import runner
@@ -249,7 +250,9 @@ CALLBACKS = {
         {"swa_lrs": 0.03, "swa_epoch_start": 1, "annealing_epochs": 2},
     ),
     "backbone": ("Normed", STOCK + "BackboneFinetuning", {"unfreeze_backbone_at_epoch": 1}),
+    "thaw": ("Normed", "lab.Thaw", {}),
     "stop": ("Older", "pytorch_lightning.callbacks.EarlyStopping", STOP),
+    "own": ("Older", "lab.Nudge", {}),
 }
 
 
@@ -274,3 +277,105 @@ def test_a_callback_gives_lightnings_weights_also_when_resumed(project, lab, nam
 def test_the_best_weights_are_the_average_that_was_validated(project, lab):
     best = train("Normed", *callback_words(ema=CALLBACKS["ema"][1:])).best["value"]
     assert runner.evaluate("run", split="val", quiet=True).metrics["val/loss"] == best
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_every_call_is_in_lightnings_order(lab, accumulate):
+    given = callback_words(stop=("lab.TracedStop", STOP), one=("lab.Tracer", {}))
+    train("Traced", *given, "data._target_=lab.TracedData", f"trainer.accumulate={accumulate}")
+    ours, lab.CALLS[:] = list(lab.CALLS), []
+    fixed = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": False}
+    callbacks = [lab.TracedStop(**STOP), lab.Tracer()]
+    trainer = pl.Trainer(**QUIET, **fixed, callbacks=callbacks, accumulate_grad_batches=accumulate)
+    torch.manual_seed(0)
+    trainer.fit(module := lab.Traced(), data := lab.TracedData())
+    trainer.test(module, data, verbose=False)
+    assert ours == lab.CALLS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["list", "min_size", "max_size"])
+def test_several_training_loaders(project, lab, mode):
+    given = ["data._target_=lab.Pairs", f"data.mode={mode}"]
+    logged = train("Paired", *given, run="ordered").metrics["val/loss"]
+    module, trainer = fit_with_lightning(lab.Paired, {}, lab.Pairs(mode))
+    assert_weights(module, "ordered")
+    assert logged == pytest.approx(float(trainer.callback_metrics["val_loss"]))
+    given += ["data.shuffle=true", "hooks.checkpoint.unit=step"]
+    train("Paired", *given, run="straight")
+    with pytest.raises(OSError, match="interrupted"):
+        train("Paired", *given, "hooks.cut._target_=lab.Interrupt", "hooks.cut.at=3")
+    runner.resume("run", quiet=True)
+    assert project.weights("run") == project.weights("straight") != project.weights("ordered")
+
+
+@pytest.mark.slow
+def test_a_module_has_its_data_module_also_when_reopened(project, lab):
+    tested = train("Needy", "data._target_=lab.Scaled").metrics["test/loss"]
+    torch.manual_seed(0)
+    module = lab.Needy(data := lab.Scaled())
+    fixed = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": False}
+    pl.Trainer(**QUIET, **fixed).fit(module, data)
+    assert_weights(module)
+    assert runner.evaluate("run", split="test", quiet=True).metrics["test/loss"] == tested == 2
+    x = torch.randn(2, 4)
+    labels = module(2 * x).argmax(1).tolist()
+    rows = runner.load("run", weights="last").predict(x.numpy())
+    assert [(row["label"], row["name"]) for row in rows] == [(labels[0], "r0"), (labels[1], "r1")]
+
+
+@pytest.mark.slow
+def test_predict_step_may_take_bare_inputs(lab):
+    train("Bare")
+    loaded, x = runner.load("run"), torch.randn(33, 4)
+    rows, expected = loaded.predict(x.numpy()), loaded.model.predict_step(x, 0)
+    for name, part in zip(("prediction", "prediction_1"), expected, strict=True):
+        torch.testing.assert_close(torch.tensor([row[name] for row in rows]), part)
+    with pytest.raises(runner.errors.UserError, match="forward without predict_step"):
+        runner.export("run", "model.pt2", quiet=True)
+
+
+@pytest.mark.slow
+def test_what_a_logger_is_given_reaches_the_run(project, lab):
+    monitor = (STOCK + "LearningRateMonitor", {"logging_interval": "epoch"})
+    train("Showy", "model.form=epoch", *callback_words(rates=monitor))
+    rows = project.rows("run")
+    assert [row["lr-SGD"] for row in rows if "lr-SGD" in row] == [0.1, 0.05, 0.025]
+    assert [last_values(project)[name] for name in ("both/a", "size", "at_last")] == [1.5, 2.5, 7]
+    for name, count in (("red", 1), ("shot", 1), ("pair", 2)):
+        files = [file for file in Path("run").rglob("*.png") if name in str(file)]
+        pixels = np.asarray(Image.open(files[0]).convert("RGB"))
+        assert (len(files), (pixels == (255, 0, 0)).all(2).sum()) == (3, 24 * count)
+    texts = sorted(file.read_text().strip() for file in Path("run").rglob("*.txt"))
+    assert texts == ["epoch 0", "epoch 1", "epoch 2"]
+    assert json.loads(next(Path("run").rglob("said.json")).read_text())["rows"] == [["a", "b"]]
+
+
+@pytest.mark.slow
+def test_a_modules_checkpoint_callback_chooses_the_best_weights(project, lab):
+    project.write(
+        "own.py",
+        "import lab\nfrom lightning.pytorch import callbacks as c\nclass Own(lab.Classifier):\n"
+        "    def configure_callbacks(self):\n"
+        "        best = c.ModelCheckpoint(monitor='val_acc', mode='max', save_top_k=2)\n"
+        "        return [best, c.RichProgressBar(), c.ModelSummary()]",
+    )
+    best = train("own.Own").best
+    assert best["metric"] == "val/acc"
+    assert best["value"] == max(row.get("val/acc", 0) for row in project.rows("run"))
+    assert len(list(Path("run/weights").glob("best-*"))) == 2
+    assert runner.resume("run", ["trainer.epochs=4"], quiet=True).best["metric"] == "val/acc"
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (callback_words(a=(STOCK + "LearningRateFinder", {})), "runner sweep model.lr"),
+        (callback_words(a=("lab.Interrupt", {"at": 1})), "goes under `hooks`"),
+        ([*callback_words(a=("lab.Nudge", {})), "task=classification"], "calls no `callbacks`"),
+    ],
+)
+def test_no_callback_is_dropped(lab, more, message):
+    with pytest.raises(runner.errors.UserError, match=message):
+        train("Classifier", *more)

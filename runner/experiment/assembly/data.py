@@ -32,7 +32,7 @@ from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
 from runner.loading.leak_checks import check_held_out, inputs_if_copied
 from runner.loading.samples import read_labels, regrouped, remember_labels
-from runner.store.migrations import readers_as_in
+from runner.store.migrations import loads_test_early, readers_as_in
 from runner.tasks.inspection import stratifies
 
 SplitRows = dict[str, np.ndarray]
@@ -134,6 +134,10 @@ def make_loaders(
         per_process=config.settings.trainer.batch_per_process,
         seeding=settings.seeding,
     )
+    if device.type != "cpu" and getattr(task_class(config), "moves_batches", lambda _: False)(
+        config
+    ):
+        training = replace(training, device=torch.device("cpu"), model_device=device)
     held_out = replace(training, batch_size=settings.eval_batch_size or settings.batch_size)
     loaders = {}
     for name, data in splits.sets().items():
@@ -235,7 +239,9 @@ def _own_splits(built: object, config: Config) -> Splits | None:
     if splits is None:
         return None
     splits.made_by = built
-    if split.folds > 1 or (split.test and splits.test is None):
+    if loads_test_early(config.edition):
+        splits.with_test()
+    if split.folds > 1 or (split.test and splits.test is None and not splits.load_test):
         key = "split.folds" if split.folds > 1 else "split.test"
         raise ConfigError(f"{key} can't cut {type(built).__name__}, which makes its own splits.")
     sets = {name: getattr(each, "dataset", each) for name, each in splits.sets().items()}

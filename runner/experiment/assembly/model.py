@@ -1,6 +1,6 @@
 """The task and the model. Train, resume, eval, predict and export all build them here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -65,8 +65,9 @@ def build_components(
 ) -> Components:
     """Build the task and model. Lazy modules are sized from `source`: data, or a weights file."""
     task = _build_task(config, counter)
-    model = ranks.build(partial(_build_model, config, device))
     data = source if isinstance(source, RunData) else None
+    offered = getattr(task, "model_arguments", lambda *_: {})(config, data)
+    model = ranks.build(partial(_build_model, config, device, config.facts | offered))
     context = ModelContext(config, task, model, data, device, ranks)
     transforms = _transforms(config)
     for transform in transforms:
@@ -137,13 +138,13 @@ def _build_task(config: Config, counter: Counter) -> Task:
     return task
 
 
-def _build_model(config: Config, device: torch.device) -> nn.Module:
+def _build_model(config: Config, device: torch.device, offered: Mapping[str, object]) -> nn.Module:
     """Build the model, with the initial weights that a plain `torch.manual_seed(seed)` gives."""
     with ExitStack() as contexts:
         for transform in _transforms(config):
             contexts.enter_context(transform.while_building())
         with rng.fork_rng(config.settings.seed, device):
-            model = Builder(config).build("model", config.settings.model, **config.facts)
+            model = Builder(config).build("model", config.settings.model, **offered)
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
         raise ConfigError(f"model._target_ must give a torch.nn.Module, not {kind}.")

@@ -58,6 +58,7 @@ def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> Dat
     """What a run records of its data. All processes must call this; rank 0 gets it whole."""
     train, is_own = loaders["train"], any(map(has_own_rows, loaders.values()))
     rows = {name: loader.rows for name, loader in loaders.items()}
+    rows |= {"test": None} if splits.load_test else {}
     record: DataRecord = {"fingerprint": "", "probes": {}, "rows": rows}
     if ranks.is_main or is_own:
         record["fingerprint"] = whole = fingerprint(splits)
@@ -68,6 +69,12 @@ def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> Dat
     if isinstance(train, ShardedLoader) and not has_own_rows(train):
         record["shards"] = train.count
     return record
+
+
+def late_test_digest(splits: Splits) -> str:
+    """A digest of the test sets from `load_test`, which the data's fingerprint doesn't cover."""
+    sets = named_sets("test", splits.test).values()
+    return fingerprint(Splits(None, {str(n): getattr(e, "dataset", e) for n, e in enumerate(sets)}))
 
 
 def probes_agree(

@@ -38,6 +38,10 @@ def is_datamodule(value: object) -> bool:
     return "LightningDataModule" in stock_names(value)
 
 
+def makes_loaders(value: object) -> bool:
+    return is_datamodule(value) or is_module(value)
+
+
 def is_metric(value: object) -> bool:
     return any(k.__module__ == "torchmetrics.metric" for k in _classes(value))
 

@@ -4,91 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from typing import TYPE_CHECKING, cast
 
 from torch import nn
-from torch.utils.data import DataLoader
 
 from runner.common import findings, plugins
-from runner.common.tensors import rng
+from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import is_within, lookup
-from runner.common.types import Data
 from runner.common.words import override
 from runner.config import Config
 from runner.config.instantiate import Builder
-from runner.data.adapters import DataAdapter, TrainerOptions
-from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
-from runner.errors import ConfigError, DataError, warn
-from runner.experiment.assembly.data import read_data
+from runner.errors import ConfigError, warn
 from runner.experiment.assembly.training import schedule_of
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.integrations.lightning import classes, stand_in
 from runner.integrations.lightning.classes import BATCH_HOOKS, own_methods
+from runner.integrations.lightning.data import may_have
 from runner.integrations.lightning.task import NO_COMPILE, LightningTask
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningDataModule
-
-
-class DataModuleAdapter(DataAdapter):
-    def matches(self, data: object) -> bool:
-        """Match a data module, or a LightningModule, which may have loaders of its own."""
-        return classes.is_datamodule(data) or classes.is_module(data)
-
-    def prepare(self, data: LightningDataModule, trainer: TrainerOptions) -> None:
-        if "train_dataloader" not in own_methods(data):
-            raise DataError(f"`data` returned {type(data).__name__}, with no train_dataloader.")
-        stand_in.warn_of_trainer_attributes(data)
-        data.trainer = stand_in.DataTrainerStandIn(_trainer_settings(trainer))
-        data.prepare_data()
-
-    def split(self, data: LightningDataModule, trainer: TrainerOptions, seed: int) -> Splits:
-        data.trainer = stand_in.DataTrainerStandIn(_trainer_settings(trainer))
-        own = own_methods(data)
-        found: dict[str, Data] = {}
-        for stage, splits in (("fit", ("train", "val")), ("test", ("test",))):
-            if wanted := [split for split in splits if f"{split}_dataloader" in own]:
-                # The same seed each time, so a `setup` that ignores the stage cuts the same rows.
-                with rng.fork_rng(seed):
-                    data.setup(stage=stage)
-                    found |= {s: _sets(s, getattr(data, f"{s}_dataloader")()) for s in wanted}
-        if found["train"] is None:
-            raise DataError(f"{type(data).__name__}.train_dataloader returned no data.")
-        return Splits(found["train"], found.get("val"), found.get("test"))
-
-
-def _trainer_settings(trainer: TrainerOptions) -> stand_in.TrainerSettings:
-    """The settings that Lightning's objects read from `self.trainer`."""
-    return stand_in.TrainerSettings(
-        trainer.epochs, trainer.steps, trainer.accumulate, trainer.clip_norm, trainer.precision
-    )
-
-
-def _datamodule_of(splits: Splits) -> object:
-    """The data module that made these splits, or None."""
-    return splits.made_by if DataModuleAdapter().matches(splits.made_by) else None
-
-
-def _sets(split: str, loaders: Data) -> Data:
-    if type(loaders).__name__ == "CombinedLoader":
-        raise DataError(
-            f"{split}_dataloader returned a CombinedLoader. Return one DataLoader, or for "
-            "held-out data a list or a dict of them."
-        )
-    if isinstance(loaders, list | tuple) and all(isinstance(e, DataLoader) for e in loaders):
-        if len(loaders) < 2:
-            return loaders[0] if loaders else None
-        loaders = dict(enumerate(loaders))
-    if not isinstance(loaders, Mapping):
-        return loaders
-    if split == "train":
-        raise DataError(
-            "train_dataloader returned several loaders, but runner trains on one. Join their data "
-            "sets, as torch.utils.data.StackDataset does."
-        )
-    return {str(name): loader for name, loader in loaders.items()}
+    from lightning.pytorch import Callback
 
 
 class Connect(ModelTransform[None]):
@@ -96,32 +32,29 @@ class Connect(ModelTransform[None]):
 
     def set_up(self, context: ModelContext) -> None:
         config, task, model, data = context.config, context.task, context.model, context.data
-        datamodule = data and _datamodule_of(data.splits)
+        made_by = data and data.splits.made_by
+        datamodule = made_by if classes.makes_loaders(made_by) else None
         if not isinstance(task, LightningTask):
             _check_other_task(model, datamodule, config, is_training=data is not None)
             return
         _refuse_settings(config, context.ranks)
-        settings = _trainer_settings(config.settings.trainer)
-        if data is None:
-            target = Builder(config).target("data", config.settings.data)
-            has_hooks = isinstance(target, type) and not own_methods(target).isdisjoint(BATCH_HOOKS)
-            # The user's own function may return a data module. An installed reader doesn't.
-            is_reader = config.settings.data["_target_"] in plugins.option_targets()
-            is_unknown = not isinstance(target, type) and not is_reader
-            read = cache(lambda: _datamodule_of(read_data(config, {})[0]))
-            settings = replace(settings, datamodule=read, changes_batches=has_hooks or is_unknown)
-        else:
-            batches = {name: loader.batches for name, loader in data.loaders.items()}
-            settings = replace(settings, sets=data.splits.sets(), batches=batches)
-            settings = replace(settings, datamodule=lambda: datamodule, changes_batches=True)
+        settings = replace(
+            stand_in.TrainerSettings.of(config.settings.trainer),
+            splits=task.splits,
+            changes_batches=data is not None or may_have(config, "data", BATCH_HOOKS),
+            batches={name: each.batches for name, each in data.loaders.items()} if data else {},
+        )
         task.gives_outputs = any(config.settings.evaluators.values())
         callbacks = None if data is None else _callbacks(config)
         wanted = task.attach(
             model, _with_hooks(settings, config), context.device, context.ranks, callbacks
         )
         if data is None:
+            own = [name for name, node in config.settings.callbacks.items() if _is_users(node)]
+            if own:
+                warn(f"Callbacks run only in training and its test, so {own[0]} isn't called here.")
             return
-        _check_wanted(wanted, config)
+        task.wanted_settings = _unless_chosen(wanted, config)
         name = type(model).__name__
         if not any(word.startswith("task=") for word in config.overrides):
             findings.decide(f"{name} is a LightningModule, so it trains with task=lightning.")
@@ -142,6 +75,10 @@ def _callbacks(config: Config) -> list[Callback]:
     return list(cast("dict[str, Callback]", Builder(config).build("callbacks", nodes)).values())
 
 
+def _is_users(node: Mapping[str, object] | None) -> bool:
+    return bool(node and not is_within(str(node["_target_"]), "lightning", "pytorch_lightning"))
+
+
 def _with_hooks(settings: stand_in.TrainerSettings, config: Config) -> stand_in.TrainerSettings:
     hooks, loggers = config.settings.hooks, filter(None, config.settings.loggers.values())
     return replace(
@@ -153,13 +90,22 @@ def _with_hooks(settings: stand_in.TrainerSettings, config: Config) -> stand_in.
     )
 
 
-def _check_wanted(wanted: Mapping[str, object], config: Config) -> None:
-    lacking = {
-        k: v for k, v in wanted.items() if lookup(config.tree, k) != v and not _is_set(config, k)
-    }
-    if lacking:
-        words = " ".join(override(key, value) for key, value in lacking.items())
-        findings.fail("lightning_callback", f"For what ModelCheckpoint asks, add: {words}")
+def _unless_chosen(wanted: Mapping[str, object], config: Config) -> dict[str, object]:
+    """A ModelCheckpoint's settings for the sections that are at their defaults, as on a resume."""
+    usual, found = read_yaml(plugins.CORE_CONF / "config.yaml") if wanted else {}, {}
+    for key, value in wanted.items():
+        section = key.rpartition(".")[0]
+        if lookup(config.tree, section) == lookup(usual, section):
+            found[key] = value
+            if key == "monitor.metric" and value != "val/loss" and _is_set(config, key):
+                findings.fail(
+                    "lightning_callback",
+                    f"A ModelCheckpoint monitors {value}. To overrule it, add monitor.mode=min.",
+                )
+    if found:
+        words = " ".join(override(key, value) for key, value in found.items())
+        findings.decide(f"The ModelCheckpoint sets {words}.")
+    return found
 
 
 def _refuse_settings(config: Config, ranks: Ranks) -> None:

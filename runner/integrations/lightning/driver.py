@@ -9,9 +9,10 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.common.signatures import signature
+from runner.common.tensors.devices import to_device
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.distributed.ranks import Ranks
 from runner.graph.snapshot import Snapshot
@@ -84,6 +85,18 @@ class Driver:
         self.module.to(self.device)
         self._attach_stand_ins()
 
+    def set_up_again(self, stage: str) -> None:
+        """Call `setup` for a later stage, and restore the trained layers in case it builds more."""
+        module = self.module
+        if self.hears("setup"):
+            held = dict(module.named_children()) | dict(module.named_parameters(recurse=False))
+            state = module.state_dict().items()
+            weights = {name: value.clone() for name, value in state if isinstance(value, Tensor)}
+            self.emit("setup", stage=stage)
+            for name, part in held.items():
+                setattr(module, name, part)
+            module.to(self.device).load_state_dict(weights, strict=False)
+
     def _attach_stand_ins(self) -> None:
         for module in filter(classes.is_module, self.module.modules()):
             module.trainer = self.stand_in
@@ -144,19 +157,23 @@ class Driver:
         return method(*args[: self._arities[name]])
 
     @cached_property
-    def _batch_hooks(self) -> list[tuple[object, str]]:
-        """The batch hooks and their owners. As in Lightning, a data module's hook wins."""
-        datamodule = self.settings.datamodule() if self.settings.changes_batches else None
+    def _batch_hooks(self) -> dict[str, Callable[..., Batch]]:
+        """The batch hooks by name. As in Lightning, a data module's hook wins."""
+        datamodule = self.stand_in.datamodule if self.settings.changes_batches else None
         theirs = set() if datamodule is None else classes.own_methods(datamodule)
         if datamodule is not None:
-            datamodule.trainer = self.stand_in  # type: ignore[attr-defined]
+            datamodule.trainer = self.stand_in
         hooks = [hook for hook in classes.BATCH_HOOKS if hook in theirs | self.own]
-        return [(datamodule if hook in theirs else self.module, hook) for hook in hooks]
+        return {h: getattr(datamodule if h in theirs else self.module, h) for h in hooks}
 
     def transferred(self, batch: Batch, loader: int) -> Batch:
-        for owner, hook in self._batch_hooks:
+        """The batch on the device. Loaders leave it on the host if a hook wants it there."""
+        for hook in classes.BATCH_HOOKS:
             device = (self.device,) if hook == "transfer_batch_to_device" else ()
-            batch = getattr(owner, hook)(batch, *device, loader)
+            if method := self._batch_hooks.get(hook):
+                batch = method(batch, *device, loader)
+            elif device:
+                batch = to_device(batch, self.device)
         return batch
 
     @contextmanager

@@ -99,7 +99,7 @@ class Logger:
             image, axes = image[None], axis + axes
         scale = (0, 255) if image.dtype == torch.uint8 else (0, 1)
         image = image.permute(*map(axes.index, "NCHW"))
-        self._publish(tag, "image", image=image, layout="chw", range=scale)
+        self._publish(tag, "image", image=image, layout="NCHW", range=scale)
 
     def add_images(
         self, tag: str, img_tensor: Tensor, *_: object, dataformats: str = "NCHW", **__: object

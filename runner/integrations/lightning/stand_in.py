@@ -20,10 +20,12 @@ from torch.optim import Optimizer
 
 from runner.common.files.atomic import replacing
 from runner.common.types import Data, ModelOutput
+from runner.data.adapters import TrainerOptions, length_of
+from runner.data.splits import Splits
 from runner.engine.hook import Schedule
 from runner.engine.hook_set import Evaluate, Log
 from runner.errors import ConfigError, warn
-from runner.integrations.lightning.classes import from_lightning, own_classes
+from runner.integrations.lightning.classes import from_lightning, makes_loaders, own_classes
 
 if TYPE_CHECKING:
     from runner.integrations.lightning.driver import Driver
@@ -47,13 +49,16 @@ class TrainerSettings:
     has_wandb: bool = False
     loads_weights: bool = False
     """Whether `init_from` will replace the weights, which a callback's `setup` may copy."""
-    datamodule: Callable[[], object] = lambda: None
-    """Gives the data module. Outside training that reads the data, so call it only on demand."""
+    splits: Callable[[], Splits] = lambda: Splits(None)
+    """Outside training this reads the data, so call it only on demand."""
     changes_batches: bool = False
     """Whether the data module may have hooks for batches."""
-    sets: Mapping[str, Data] = field(default_factory=dict)
     batches: Mapping[str, int | None] = field(default_factory=dict)
     """The number of batches in each set."""
+
+    @classmethod
+    def of(cls, given: TrainerOptions) -> TrainerSettings:
+        return cls(given.epochs, given.steps, given.accumulate, given.clip_norm, given.precision)
 
 
 def _reads(path: str) -> property:
@@ -109,7 +114,6 @@ class TrainerStandIn(DataTrainerStandIn):
 
     _settings = _reads("_driver.settings")
     model = lightning_module = _reads("_driver.module")
-    datamodule = property(lambda self: self._settings.datamodule())
     world_size = _reads("_driver.ranks.size")
     num_devices = _reads("_driver.ranks.local_size")
     num_nodes = property(lambda self: self.world_size // self.num_devices)
@@ -121,6 +125,7 @@ class TrainerStandIn(DataTrainerStandIn):
     global_step = _reads("_driver.global_step")
     training, validating, testing = _in_stage("train"), _in_stage("val"), _in_stage("test")
     evaluating = property(lambda self: self.validating or self.testing)
+    sanity_checking = _reads("_driver.is_trial")
     predicting = _in_stage("predict")
     callbacks = _reads("_driver.callbacks.all")
     early_stopping_callbacks = property(
@@ -138,21 +143,23 @@ class TrainerStandIn(DataTrainerStandIn):
     logger = _reads("_driver.logger")
     loggers = property(lambda self: [self.logger])
     log_dir = default_root_dir = _reads("logger.log_dir")
-    train_dataloader = property(lambda self: self._settings.sets.get("train"))
+    train_dataloader = property(lambda self: self._splits.train)
     val_dataloaders = property(lambda self: self._loaders("val"))
     test_dataloaders = property(lambda self: self._loaders("test"))
     num_training_batches = property(lambda self: self._settings.batches.get("train") or math.inf)
-    num_val_batches = property(lambda self: _of_split(self._settings.batches, "val"))
-    num_test_batches = property(lambda self: _of_split(self._settings.batches, "test"))
+    num_val_batches = property(lambda self: self._batches("val"))
+    num_test_batches = property(lambda self: self._batches("test"))
     max_epochs = property(lambda self: self._with_budget("max_epochs").epochs or -1)
     max_steps = property(lambda self: self._with_budget("max_steps").steps or -1)
 
     @property
-    def sanity_checking(self) -> bool:
-        """An evaluation before the first step is Lightning's sanity check."""
-        trainer = self._driver.trainer
-        is_first = trainer is not None and self.validating and trainer.counter.step == 0
-        return self._driver.is_trial or is_first
+    def _splits(self) -> Splits:
+        splits = self._settings.splits()
+        return splits.with_test() if self.testing else splits
+
+    @property
+    def datamodule(self) -> ModelOutput:
+        return made_by if makes_loaders(made_by := self._splits.made_by) else None
 
     @property
     def val_check_interval(self) -> float:
@@ -185,8 +192,12 @@ class TrainerStandIn(DataTrainerStandIn):
                 torch.save(checkpoint, temporary)
 
     def _loaders(self, split: str) -> Data:
-        found = _of_split(self._settings.sets, split)
+        found = list(_of_split(self._splits.sets(), split).values())
         return found[0] if len(found) == 1 else found or None
+
+    def _batches(self, split: str) -> list[int | None]:
+        sets, known = _of_split(self._splits.sets(), split), self._settings.batches
+        return [known.get(name) or length_of(data) for name, data in sets.items()]
 
     @property
     def estimated_stepping_batches(self) -> int:
@@ -224,8 +235,8 @@ def _every(schedule: Schedule, unit: str) -> int | None:
     return int(schedule.every) if schedule.unit == unit else None
 
 
-def _of_split(by_set: Mapping[str, Data], split: str) -> list[Data]:
-    return [value for name, value in by_set.items() if name.partition("/")[0] == split]
+def _of_split(by_set: Mapping[str, Data], split: str) -> dict[str, Data]:
+    return {name: data for name, data in by_set.items() if name.partition("/")[0] == split}
 
 
 class _Strategy:

@@ -11,24 +11,29 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.common import findings
 from runner.common.signatures import signature
 from runner.common.tensors import rng
 from runner.common.types import Batch, StateDict
+from runner.config import Config
+from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import evaluating
 from runner.engine.gradients import StepParts
 from runner.engine.hook import Hook
 from runner.errors import ConfigError, did_you_mean, warn
+from runner.experiment.assembly.data import RunData
 from runner.integrations.lightning.classes import (
+    BATCH_HOOKS,
     is_module,
     is_module_or_metric,
     own_classes,
     own_methods,
 )
+from runner.integrations.lightning.data import datamodule_arguments, may_have, splits_reader
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEnd, FitEvents
 from runner.integrations.lightning.logbook import short_name, short_names
+from runner.integrations.lightning.predict import PredictStep
 from runner.integrations.lightning.stand_in import TrainerSettings, warn_of_trainer_attributes
 from runner.integrations.lightning.step import LightningStep
 from runner.tasks import BatchResult, Decoder, SplitEvents, Task, batches
@@ -72,6 +77,8 @@ class LightningTask(Task, SplitEvents):
     _driver: Driver
     predicts_without_state = takes_callbacks = True
     _pass: HeldOutPass | None = None
+    splits: Callable[[], Splits]
+    wanted_settings: Mapping[str, object] = {}
     gives_outputs = False
     """Whether there are evaluators, for which `forward` is called on each held-out batch too."""
 
@@ -85,6 +92,14 @@ class LightningTask(Task, SplitEvents):
         super().__init__()
         self.loss_name, self.ignore = loss_name, ignore
         self.min_epochs, self.min_steps = min_epochs, min_steps
+
+    @staticmethod
+    def moves_batches(config: Config) -> bool:
+        return any(may_have(config, group, BATCH_HOOKS[:2]) for group in ("model", "data"))
+
+    def model_arguments(self, config: Config, data: RunData | None) -> dict[str, object]:
+        self.splits = splits_reader(config, data)
+        return {name: self.splits().made_by for name in datamodule_arguments(config)}
 
     def attach(
         self,
@@ -163,7 +178,9 @@ class LightningTask(Task, SplitEvents):
 
     def start_split(self, sets: Sequence[str]) -> None:
         driver = self._driver
-        is_before_training = bool(driver.optimizers.plain) and driver.trainer is None
+        is_before_training = bool(driver.optimizers.plain) and not (
+            driver.trainer and driver.trainer.counter.step
+        )
         self._pass = HeldOutPass(driver, sets, is_trial=is_before_training)
 
     def start_evaluation(self, name: str) -> None:
@@ -187,18 +204,16 @@ class LightningTask(Task, SplitEvents):
         return metrics if finished is None else finished.finish(metrics, self.loss_name)
 
     def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
-        name, own = type(self._driver.module).__name__, self._driver.own
-        if "forward" not in own:
-            raise ConfigError(f"{name} has no forward, which predict and export call. Add one.")
-        unused = (*self.ignore, "predict_dataloader")
-        hooks = ("predict_", "on_predict_", "on_before_batch_", "on_after_batch_")
-        if uncalled := sorted(each for each in own.difference(unused) if each.startswith(hooks)):
-            findings.fail(
-                "predict_step",
-                f"predict and export call {name}.forward, and not {', '.join(uncalled)}. Do that "
-                "work in forward, or else add "
-                f"'task.ignore=[{','.join([*self.ignore, *uncalled])}]'.",
-            )
+        driver = self._driver
+        driver.own -= set(self.ignore)
+        own = driver.own | (set(BATCH_HOOKS) if driver.settings.changes_batches else set())
+        if driver.own.isdisjoint(("forward", "predict_step")):
+            name = type(driver.module).__name__
+            raise ConfigError(f"{name} has no forward or predict_step to predict with. Add one.")
+        if any(
+            each.startswith(("predict_step", "on_predict_")) or each in BATCH_HOOKS for each in own
+        ):
+            return PredictStep(driver, classes, target_names)
         return super().make_decoder(classes, target_names)
 
 
@@ -223,12 +238,9 @@ class HeldOutPass:
         driver.stage, driver.logbook.entries[self._stage] = self._stage, {}
         with self._between_batches():
             if self._stage == "test":
-                self._set_up_test()
+                driver.set_up_again("test")
             else:
                 getattr(driver.module, "on_validation_model_zero_grad", lambda: None)()
-            self._is_sanity_check = driver.stand_in.sanity_checking
-            if self._is_sanity_check:
-                driver.callbacks.call("on_sanity_check_start")
             driver.emit(f"on_{self._prefix}_start")
             driver.emit(f"on_{self._prefix}_epoch_start")
 
@@ -250,18 +262,6 @@ class HeldOutPass:
         seed = rng.derive_seed(self._driver.global_step, "hooks")
         with rng.fork_rng(seed, self._driver.device), evaluating(self._driver.module):
             yield
-
-    def _set_up_test(self) -> None:
-        """Call `setup("test")`, and restore the trained layers in case it builds new ones."""
-        module = self._driver.module
-        if self._driver.hears("setup"):
-            held = dict(module.named_children()) | dict(module.named_parameters(recurse=False))
-            state = module.state_dict().items()
-            weights = {name: value.clone() for name, value in state if isinstance(value, Tensor)}
-            self._driver.emit("setup", stage="test")
-            for name, part in held.items():
-                setattr(module, name, part)
-            module.to(self._driver.device).load_state_dict(weights, strict=False)
 
     def start_set(self, name: str) -> None:
         self._loader, self._index = self._sets.index(name), 0
@@ -298,8 +298,6 @@ class HeldOutPass:
                 logged = logbook.reduce(self._stage, logged)
             driver.emit(f"on_{self._prefix}_end")
             logbook.reset(self._stage)
-            if self._is_sanity_check:
-                driver.callbacks.call("on_sanity_check_end")
             if self._stage == "test":
                 driver.tear_down("test")
         if driver.trainer is None:
