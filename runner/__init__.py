@@ -20,6 +20,7 @@ _NAMES = {
     "engine.monitor": ("Monitor",),
     "engine.trainer": ("Trainer",),
     "optim.scheduled": ("ScheduledOptimizer",),
+    "results.frames": ("history", "runs"),
     "store.records": ("Result",),
     "tasks": ("BatchResult", "Task"),
 }
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from runner.engine.monitor import Monitor as Monitor
     from runner.engine.trainer import Trainer as Trainer
     from runner.optim.scheduled import ScheduledOptimizer as ScheduledOptimizer
+    from runner.results.frames import history as history
+    from runner.results.frames import runs as runs
     from runner.store.records import Result as Result
     from runner.tasks import BatchResult as BatchResult
     from runner.tasks import Task as Task

@@ -1,6 +1,6 @@
 # Any number of labels a row; binary cross-entropy, precision and recall
 defaults:
-  - /evaluators@_global_.evaluators: [classification_error, precision_recall]
+  - /evaluators@_global_.evaluators: [precision_recall, classification_error]
 _target_: runner.tasks.MultiLabel
 loss:
   _target_: torch.nn.BCEWithLogitsLoss

@@ -10,12 +10,34 @@ from runner.display import documents
 from runner.display.board import Board
 from runner.display.comparison import comparison_board, show_comparison
 from runner.display.output import Output
+from runner.display.results import bottleneck_note
+from runner.display.scores import NOTATION, Notation
 from runner.display.standings import caveats, conclusion, metric_board, overview_board
 from runner.errors import UserError
 from runner.results.compare import Comparison, provenance_of
 from runner.results.entries import RunOrSweep, SweepEntry
 from runner.results.groups import Selection, marked_label
+from runner.results.metrics import mirrors_accuracy
 from runner.results.standings import Standings
+
+_ERROR_RATES = ("error_rate", "/wer", "/cer")
+
+
+def set_notation(
+    named: Sequence[RunOrSweep], form: str, spread: str, digits: int | None, percent: bool
+) -> None:
+    """`percent` is for the scores and error rates between 0 and 1, and so not for a small loss."""
+    if form == "--json" and (percent or digits is not None):
+        raise UserError("--json has every digit, as stored. Leave out --digits and --percent.")
+    shares, others = set[str](), set[str]()
+    for run in (run for entry in named if percent for run in Selection([entry]).runs):
+        for name, value in run.metrics.items():
+            is_rate = mirrors_accuracy(name, run.metrics) or name.endswith(_ERROR_RATES)
+            if is_rate or run.direction(name.replace("train/", "val/")) == "max":
+                (shares if value is None or 0 <= value <= 1 else others).add(name)
+    if percent and shares <= others:
+        raise UserError("--percent is for scores between 0 and 1, and these runs have none.")
+    NOTATION.set(Notation(spread, digits, shares - others))
 
 
 def compare_named(
@@ -60,6 +82,8 @@ def compare_named(
     # The terminal's table of single runs and the JSON document list allowed checks themselves.
     if allowing and (is_grouped or form) and form != "--json":
         notes.note(f"Allowed checks: {first_few(allowing, 10)}.")
+    if note := bottleneck_note({run.label: run.timing for run in runs}):
+        notes.note(note)
     report.output.warn_each(warnings)
     report.document(document | {"choices": selection.choices, "warnings": warnings})
     return selection
@@ -93,7 +117,7 @@ def _print_standings(
         report.output.console.file.write(documents.standings_csv(standings, metrics))
     elif form:
         remarks = [line for standing in metrics for line in conclusion(standings, standing)]
-        _print_markup(report, overview_board(standings, metrics, narrow=True), remarks, form)
+        _print_markup(report, overview_board(standings, metrics), remarks, form)
     else:
         for standing in metrics:
             report.output.show(metric_board(standings, standing))

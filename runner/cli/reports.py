@@ -14,7 +14,7 @@ from runner.common.files.atomic import replacing, write_text, writing
 from runner.common.files.paths import as_private_as, local_path, refuse_foreign
 from runner.common.words import argument, counted
 from runner.errors import UserError, import_extra
-from runner.results.entries import read_entries
+from runner.results.entries import SweepEntry, read_entries
 from runner.results.find import locate_all
 
 _INCHES = (1, 20)
@@ -25,11 +25,6 @@ class BandKind(StrEnum):
     SD = "sd"
     RANGE = "range"
     NONE = "none"
-
-
-class Axis(StrEnum):
-    STEP = "step"
-    EPOCH = "epoch"
 
 
 def report(
@@ -74,7 +69,7 @@ def plot(
     runs: Runs,
     output: Annotated[
         str | None,
-        Option("--output", "-o", metavar="FILE", help="PDF, PNG or SVG. Default: figure.pdf"),
+        Option("--output", "-o", metavar="FILE", help="PDF, PNG, SVG or -. Default: figure.pdf"),
     ] = None,
     metric: Annotated[
         list[str] | None,
@@ -84,7 +79,12 @@ def plot(
     band: Annotated[
         BandKind, Option(help="Around the mean: its 95% interval, one sd, or lowest to highest.")
     ] = BandKind.CI,
-    x: Annotated[Axis, Option("--x", help="The x axis.")] = Axis.STEP,
+    x: Annotated[
+        str, Option("--x", metavar="KEY", help="epoch, seconds, parameters, a metric or a setting.")
+    ] = "step",
+    log_x: Annotated[
+        bool | None, Option("--log-x/--linear-x", help="The x axis. By default, as fits.")
+    ] = None,
     log: Annotated[
         bool | None, Option("--log/--linear", help="The y axis. By default, as fits.")
     ] = None,
@@ -98,43 +98,55 @@ def plot(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
+        from runner.display.by_setting import SIZES, SettingContent
         from runner.display.figure import CREATOR, FigureContent, render_figure
         from runner.results.compare import labels_of
         from runner.results.groups import Selection
         from runner.results.standings import Standings
 
-        path = _output_file(output or "figure.pdf", "PDF, PNG or SVG", (".pdf", ".png", ".svg"))
-        if not output:
+        path, inches = None, _inches(size)
+        if output != "-":
+            path = _output_file(output or "figure.pdf", "PDF, PNG or SVG", (".pdf", ".png", ".svg"))
+            import_extra("matplotlib", "plot")
+        if path and not output:
             refuse_foreign(path, f"/Creator ({CREATOR})".encode())
-        inches = _inches(size)
-        import_extra("matplotlib", "plot")
         named, keys = read_entries(locate_all(runs)), split_keys(group_by)
-        selection = Selection(named, repeats=True, keys=keys)
+        swept = [key for each in named if isinstance(each, SweepEntry) for key in each.swept_keys]
+        selection = Selection(named, True, [*keys, *(swept if x in SIZES else [x])])
         standings = Standings.of_runs(selection.runs, keys)
         if is_one_sweep := len(named) == 1 and named[0].kind == "sweep":
             standings.sort_best_first()
         sources = zip((entry.path for entry in named), labels_of(named), strict=True)
         names = {} if keys or is_one_sweep else dict(sources)
-        content = FigureContent(standings, metric or [], top, x, band, names)
+        content: FigureContent
+        if x in SIZES or len({str(run.group_settings.get(x)) for run in selection.runs}) > 1:
+            content = SettingContent(standings.runs, keys, metric or [], top, x, band)
+        else:
+            content = FigureContent(standings, metric or [], top, x, band, names)
         if label and len(label) != len(content.labels):
             lines = "".join(f"\n  {each}" for each in content.labels)
             raise UserError(f"Give --label once for each line, in this order:{lines}")
         content.labels = label or content.labels
-        drawing = render_figure(content, path.suffix[1:].lower(), title, log, inches)
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, durable=False) as partial:
-            partial.write_bytes(drawing)
+        log_x = content.is_log_x(log_x)
+        if not path or report.output.is_live:
+            report.output.show(content.in_terminal(log, log_x))
+        if path:
+            drawing = render_figure(content, path.suffix[1:].lower(), title, log, log_x, inches)
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path, durable=False) as partial:
+                partial.write_bytes(drawing)
         for choice in selection.choices:
             report.output.note(choice)
         warnings = content.warnings + selection.caveats
         report.output.warn_each(warnings)
         warn_of_damage(report, [*named, *selection.runs])
         wrote = f"{counted(len(content.groups), 'line')} of {', '.join(content.panels)}"
-        report.output.note(f"Wrote {path}: {wrote}. {content.about_bands}".strip())
+        if path:
+            report.output.note(f"Wrote {path}: {wrote}. {content.about_bands}".strip())
         about = {"choices": selection.choices, "warnings": warnings}
-        file = {"file": str(path.absolute()), "x": x, "band": band}
-        report.document(file | {"lines": content.lines()} | about)
+        file = {"file": path and str(path.absolute()), "x": x, "log_x": log_x, "band": band}
+        report.document(file | {"ticks": content.ticks, "lines": content.lines()} | about)
 
 
 def _output_file(output: str, kind: str, suffixes: Sequence[str], bare: bool = False) -> Path:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
@@ -11,6 +12,12 @@ from runner.errors import UserError
 
 if TYPE_CHECKING:
     from runner.results.entries import Entry
+
+
+class SpreadKind(StrEnum):
+    SD = "sd"
+    CI = "ci"
+
 
 Runs = Annotated[
     list[str], Argument(metavar="RUN_OR_SWEEP...", help="Folders, names or id prefixes, or `last`.")
@@ -25,6 +32,11 @@ GroupBy = Annotated[
 ]
 Markdown = Annotated[bool, Option("--markdown", help="Print a Markdown table.")]
 Latex = Annotated[bool, Option("--latex", help="Print a LaTeX table.")]
+Spread = Annotated[
+    SpreadKind, Option(help="After ±: the standard deviation, or half the 95% interval.")
+]
+Digits = Annotated[int | None, Option(min=0, max=15, metavar="N", help="The metrics' decimals.")]
+Percent = Annotated[bool, Option("--percent", help="Give accuracy and the like in percent.")]
 _MAX_NOTES = 20
 
 
@@ -62,10 +74,9 @@ def ls(
         from runner.results.compare import differing_settings
         from runner.results.entries import read_entries
         from runner.results.find import folders_to_list
-        from runner.store.places import is_folder
 
-        places = [word for word in words or [] if not query.is_condition(word) or is_folder(word)]
-        conditions = [word for word in words or [] if word not in places] + (where or [])
+        places, conditions = query.split_words(words or [])
+        conditions += where or []
         every = read_entries(folders_to_list(places, trials))
         entries = query.select(every, conditions + query.status_conditions(status or []))
         entries = query.sort(entries, sort, reverse)[:limit]
@@ -89,13 +100,16 @@ def show(
     follow: Annotated[bool, Option("--follow", "-f", help="Watch it until it stops.")] = False,
     depth: Annotated[int, Option(min=0, help="How deep the layer tree goes.")] = 3,
     top: Annotated[int, Option(min=1, help="The rows of a sweep's leaderboard.")] = 20,
+    spread: Spread = SpreadKind.SD,
+    digits: Digits = None,
+    percent: Percent = False,
     markdown: Markdown = False,
     latex: Latex = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        from runner.cli.comparing import compare_named, show_settings
+        from runner.cli.comparing import compare_named, set_notation, show_settings
         from runner.common.status import Status
         from runner.display import documents, run_view
         from runner.results.curves import read_curves, saved_points, update_running_trials, watch
@@ -108,6 +122,7 @@ def show(
         if follow and entry.status is Status.RUNNING:
             run_view.follow(report.output, watch(entry), metric or [])
             [entry] = read_entries([entry.path])
+        set_notation([entry], form, spread, digits, percent)
         if isinstance(entry, SweepEntry):
             update_running_trials(entry)
         if isinstance(entry, RunEntry) and (markdown or latex):
@@ -149,6 +164,9 @@ def compare(
         bool,
         Option("--fail-if-worse", help="Exit with 1 if one is clearly worse, 3 if it can't tell."),
     ] = False,
+    spread: Spread = SpreadKind.SD,
+    digits: Digits = None,
+    percent: Percent = False,
     markdown: Markdown = False,
     latex: Latex = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, with every digit.")] = False,
@@ -157,7 +175,7 @@ def compare(
 ) -> None:
     with reporting(as_json, debug) as report:
         from runner.cli.baseline import against_baseline
-        from runner.cli.comparing import compare_named
+        from runner.cli.comparing import compare_named, set_notation
         from runner.results.entries import read_entries
         from runner.results.find import locate_all
 
@@ -166,6 +184,7 @@ def compare(
             raise UserError("--fail-if-worse needs --baseline: a run, a sweep or a group's value.")
         named, keys = read_entries(locate_all(runs)), split_keys(group_by)
         gate = None if baseline is None else against_baseline(baseline, named, keys, metric or [])
+        set_notation(named, form, spread, digits, percent)
         selection = compare_named(report, named, keys, metric or [], form, gate)
         warn_of_damage(report, [*(gate.named if gate else named), *selection.runs])
         if fail_if_worse and gate:

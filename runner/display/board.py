@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.common.status import Direction, Status
-from runner.display.text import cell_text, literal, number, one_line, setting_text
+from runner.display.scores import score
+from runner.display.text import cell_text, literal, one_line, setting_text
 from runner.store.metrics import finite
 
 STATUS_STYLES: dict[str, str] = {
@@ -180,8 +181,8 @@ class Board:
         return "\n".join(lines) + "\n"
 
 
-def number_cell(value: float | None, is_best: bool = False) -> Cell:
-    return Cell(number(value), value, "best" if is_best else "")
+def number_cell(value: float | None, is_best: bool = False, metric: str = "") -> Cell:
+    return Cell(score(metric, value), value, "best" if is_best else "")
 
 
 def setting_cells(settings: Mapping[str, object], keys: Iterable[str]) -> list[Cell]:

@@ -9,7 +9,9 @@ from rich.text import Text
 from runner.display.board import STATUS_STYLES, Board, Cell, Column, number_cell
 from runner.display.output import Output
 from runner.display.plots import COLOURS, Plots, first_panels, overlaid_panels
-from runner.display.text import literal, number, setting_text
+from runner.display.results import timing_texts
+from runner.display.scores import heading, score
+from runner.display.text import literal, setting_text
 from runner.results.compare import Comparison, Provenance, Score
 from runner.results.curves import read_curves, saved_points
 from runner.results.entries import COMPLETE
@@ -20,7 +22,7 @@ _MAX_WIDTH = 28
 
 def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
     """A row for each run, for Markdown and LaTeX."""
-    scores = {score.name: score for score in comparison.at_best}
+    scores = {each.name: each for each in comparison.at_best}
     last = {s.name: s for s in comparison.scores if s.name.removeprefix("best ") not in scores}
     scores |= last
     names = [name for name in scores if name not in last and not mirrors_accuracy(name, scores)]
@@ -31,7 +33,7 @@ def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
     for place, run in enumerate(comparison.runs):
         about = [comparison.labels[place], run.status] if has_status else [comparison.labels[place]]
         values = [setting_text(comparison.settings[place].get(k, "-"), 6) for k in comparison.keys]
-        cells = [number_cell(scores[n].values[place], place in scores[n].best) for n in names]
+        cells = [number_cell(scores[n].values[place], place in scores[n].best, n) for n in names]
         rows.append([*about, *values, *cells])
     caption = "Single runs at their best weights."
     if len(rows) > 1:
@@ -39,7 +41,7 @@ def comparison_board(comparison: Comparison, patterns: Sequence[str]) -> Board:
     if shown := [name for name in names if name in last]:
         caption += f" Last values: {', '.join(shown)}."
     heads = ["run", "status"] if has_status else ["run"]
-    return Board([*heads, *comparison.keys, *names], rows, caption=caption)
+    return Board([*heads, *comparison.keys, *map(heading, names)], rows, caption=caption)
 
 
 def labels_by_row(comparison: Comparison) -> dict[str, list[str]]:
@@ -61,7 +63,9 @@ def show_comparison(
         for label, run in drawn
     }
     panels = overlaid_panels(curves, to_plot(curves, comparison.runs[0].monitored, patterns))
-    output.show(_Tables(comparison, labels_by_row(comparison) | provenance.rows))
+    times = [timing_texts(run.seconds, run.timing) for run in comparison.runs]
+    about = {name: [each.get(name, "") for each in times] for name in max(times, key=len)}
+    output.show(_Tables(comparison, about | labels_by_row(comparison) | provenance.rows))
     if panels:
         output.show(Plots(panels if patterns else first_panels(panels), one_legend=True))
     if panels and len(curves) < len(comparison.runs):
@@ -78,7 +82,7 @@ class _Tables:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         keys, scores = self.comparison.keys, self.comparison.shown_scores
-        heads = ["status", "steps", *self.about, *keys, *(score.name for score in scores)]
+        heads = ["status", "steps", *self.about, *keys, *(heading(each.name) for each in scores)]
         columns = [list(self._column(place, scores)) for place in range(len(self.comparison.runs))]
         room = options.max_width - max(literal(head).cell_len for head in heads) - 4
         batches: list[list[list[Text]]] = [[]]
@@ -106,9 +110,9 @@ class _Tables:
             yield literal(texts[place] or "-")
         for key in self.comparison.keys:
             yield literal(setting_text(settings[key])) if key in settings else Text("-", "dim")
-        for score in scores:
-            value = number(score.values[place])
-            yield Text(f"* {value}", "bold green") if place in score.best else Text(value)
+        for each in scores:
+            value = score(each.name, each.values[place])
+            yield Text(f"* {value}", "bold green") if place in each.best else Text(value)
 
     def _board(self, heads: list[str], runs: list[list[Text]]) -> Board:
         """Each of `runs` is a column, with its label on top. Rows of only dashes are omitted."""

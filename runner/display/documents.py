@@ -3,11 +3,13 @@
 import csv
 import io
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 
 from runner.common.files.json_files import FORMAT
 from runner.common.files.spreadsheet import cell
-from runner.display.standings import caveats, conclusion
+from runner.display.scores import csv_score, heading
+from runner.display.standings import caveats, conclusion, spread, spread_name
 from runner.results.compare import Comparison
 from runner.results.curves import Curves
 from runner.results.entries import RunEntry
@@ -22,7 +24,7 @@ def run_document(run: RunEntry, curves: Curves) -> dict[str, object]:
     }
     document = {"format": FORMAT, "id": run.id, "name": run.name, **run.result}
     document |= {"settings": run.settings, "curves": points, "artefacts": run.read_artefacts()}
-    return document | {"graph": run.read_graph(), "notes": run.notes}
+    return document | {"graph": run.read_graph(), "timing": run.timing, "notes": run.notes}
 
 
 def comparison_document(comparison: Comparison) -> dict[str, object]:
@@ -42,12 +44,13 @@ def comparison_csv(comparison: Comparison) -> str:
     keys, scores = comparison.keys, list(comparison.scores)
     scores += [score._replace(name=f"{score.name} at best") for score in comparison.at_best]
     heads = ["id", "name", "dir", "status", "steps", "epochs", *keys]
-    rows: list[list[object]] = [[*heads, *(score.name for score in scores), "tags", "note"]]
+    heads += [*(heading(score.name) for score in scores), "tags", "note", *comparison.runs[0].costs]
+    rows: list[list[object]] = [[*heads]]
     for place, run in enumerate(comparison.runs):
         row: list[object] = [run.id, run.name, str(run.path), run.status, run.steps, run.epochs]
         row += map(comparison.settings[place].get, keys)
-        row += [score.values[place] for score in scores]
-        rows.append([*row, ",".join(run.tags), run.note])
+        row += [csv_score(score.name, score.values[place]) for score in scores]
+        rows.append([*row, ",".join(run.tags), run.note, *run.costs.values()])
     return _csv_text(rows)
 
 
@@ -73,16 +76,18 @@ def standings_document(standings: Standings, metrics: Sequence[Standing]) -> dic
 
 def standings_csv(standings: Standings, metrics: Sequence[Standing]) -> str:
     """A row for each group and metric."""
-    heads = ["metric", "n", "mean", "sd", "low", "high", "difference", "difference low"]
+    heads = ["metric", "n", "mean", spread_name(), "low", "high", "difference", "difference low"]
     heads += ["difference high", "paired", "p", "p adjusted", "verdict"]
     rows: list[list[object]] = [[*standings.keys, *heads]]
     for standing, (place, group) in product(metrics, enumerate(standings.groups)):
-        row = [*map(group.settings.get, standings.keys), standing.metric]
+        row = [*map(group.settings.get, standings.keys), heading(standing.metric)]
+        shown = partial(csv_score, standing.metric)
         if found := standing.estimates[place]:
-            row += [found.n, found.mean, found.sd, *(found.interval or (None, None))]
+            row += [found.n, shown(found.mean), shown(spread(found))]
+            row += map(shown, found.interval or (None, None))
         if tested := standing.differences[place]:
-            row += [tested.mean, *(tested.interval or (None, None)), tested.paired, tested.p]
-            row += [tested.p_adjusted, tested.verdict]
+            row += map(shown, (tested.mean, *(tested.interval or (None, None))))
+            row += [tested.paired, tested.p, tested.p_adjusted, tested.verdict]
         rows.append(row + [None] * (len(rows[0]) - len(row)))
     return _csv_text(rows)
 
@@ -90,7 +95,7 @@ def standings_csv(standings: Standings, metrics: Sequence[Standing]) -> str:
 def _compared(run: RunEntry) -> dict[str, object]:
     document = {"id": run.id, "name": run.name, **run.result, "notes": run.notes}
     code = [{"digest": each["digest"], "step": each["step"]} for each in run.code_versions]
-    return document | {"tags": run.tags, "note": run.note, "code": code}
+    return document | {"tags": run.tags, "note": run.note, "code": code, "timing": run.timing}
 
 
 def _figures(standing: Standing, place: int) -> dict[str, object] | None:

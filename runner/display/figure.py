@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from runner.common.words import first_few
-from runner.display.plots import wants_log
+from runner.display.plots import Plots, Series, XAxis, wants_log
 from runner.display.standings import caveats, group_label
 from runner.display.text import one_line
-from runner.errors import UserError, warn
+from runner.errors import UserError, did_you_mean, warn
 from runner.results.compare import provenance_of
-from runner.results.curves import Curve, Curves, curves_by, saved_points
+from runner.results.curves import Curve, Curves, curves_by, saved_points, seconds_curve
 from runner.results.entries import RunEntry
 from runner.results.groups import Group, repeat_of
 from runner.results.metrics import is_of_optimizer, to_plot
 from runner.results.standings import Standings
-from runner.results.uncertainty import Repeat, averaged, margin_of, mean_of, spread_of
+from runner.results.uncertainty import Repeat, Sample, averaged, margin_of, mean_of, spread_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,6 +52,7 @@ _PANEL_INCHES = (3.3, 2.3)
 _LETTERS_AN_INCH = 15
 _MOST_POINTS = 2000
 _MOST_PANELS = 12
+_COUNTS = ("step", "epoch")
 _BANDS = {
     "ci": "their 95% confidence intervals",
     "sd": "one standard deviation",
@@ -76,6 +77,12 @@ class FigureContent:
 
     A group whose runs are all from one folder in `names` is labelled with that folder's name.
     """
+
+    has_points = False
+    """Whether each point is a result of its own, with a marker and an error bar."""
+    joined = True
+    ticks: Sequence[str] = ()
+    """The names of the x axis' positions, if its values are no numbers."""
 
     def __init__(
         self,
@@ -102,7 +109,13 @@ class FigureContent:
         if not any(curves.values()):
             raise UserError(f"There is no curve to draw: no run has recorded a whole {x} yet.")
         metrics = to_plot({run.label: curves[run] for run in drawn}, drawn[0].monitored, patterns)
+        axes = {run: seconds_curve(run) if x == "seconds" else curves[run].get(x) for run in drawn}
+        if x not in _COUNTS and not any(axis and len(axis.steps) for axis in axes.values()):
+            known = [*_COUNTS, *(name for run in drawn for name in (*curves[run], *run.settings))]
+            hint = "" if x in known else did_you_mean(x, known)
+            raise UserError(f"These runs neither recorded '{x}' nor differ in it. {hint}")
         if not patterns:
+            metrics = [name for name in metrics if name != x] or metrics
             validation = [name for name in metrics if name.startswith("val/")]
             metrics = (validation or [n for n in metrics if not is_of_optimizer(n)] or metrics)[:2]
         if not (metrics := [name for name in metrics if not _is_final_test(name, curves.values())]):
@@ -116,9 +129,12 @@ class FigureContent:
             bands = []
             for label, runs in zip(self.labels, map(_drawn_runs, self.groups), strict=True):
                 having = [(repeat_of(r), curves[r][metric]) for r in runs if metric in curves[r]]
-                bands.append(band := _band_of(having, kind) if having else None)
+                band = _band_of(having, kind) if having else None
+                if band and x not in _COUNTS and metric not in self.saved:
+                    band = _over(band, [axes[run] for run in runs])
+                bands.append(band)
                 if band is None or len(having) < len(runs):
-                    why = "share no step of" if having and not band else "don't all have"
+                    why = f"share no {x} of" if having and not band else "don't all have"
                     self.warnings.append(f"The runs of {label} {why} {metric}.")
                 elif band.is_cut:
                     self.warnings.append(f"{label} is drawn to where its shortest repeat ends.")
@@ -133,7 +149,27 @@ class FigureContent:
         """What the bands are, for the figure's caption."""
         if not any(band and band.edges for bands in self.panels.values() for band in bands):
             return ""
-        return f"Lines are means over repeats, and bands are {_BANDS[self.kind]}."
+        means, spreads = ("Points", "bars") if self.has_points else ("Lines", "bands")
+        return f"{means} are means over repeats, and {spreads} are {_BANDS[self.kind]}."
+
+    def is_log_x(self, asked: bool | None) -> bool:
+        """By default, whether the x values are more evenly spread on a logarithmic axis."""
+        xs = np.concatenate([band.x for bands in self.panels.values() for band in bands if band])
+        low, high, middle = xs.min(), xs.max(), np.median(np.unique(xs))
+        if asked and low <= 0:
+            warn(f"{self.x} is not always above zero, so its axis is linear.")
+        is_geometric = high >= 4 * low > 0 and middle < ((low * high) ** 0.5 + (low + high) / 2) / 2
+        by_default = is_geometric and self.x not in (*_COUNTS, "seconds")
+        return bool(low > 0 and (by_default if asked is None else asked))
+
+    def in_terminal(self, log: bool | None, log_x: bool) -> Plots:
+        """The means, without their bands."""
+        panels = {
+            metric: [Series(self.labels[n], Curve(*b[:2]), n) for n, b in enumerate(bands) if b]
+            for metric, bands in self.panels.items()
+        }
+        axis = XAxis(self.x, log_x, self.ticks, self.joined)
+        return Plots(panels, one_legend=True, x=axis, log=log)
 
     def lines(self) -> list[dict[str, object]]:
         """Each line's label, runs and plotted points, as plain values."""
@@ -168,7 +204,12 @@ class FigureContent:
 
 
 def render_figure(
-    content: FigureContent, kind: str, title: str | None, log: bool | None, inches: Inches | None
+    content: FigureContent,
+    kind: str,
+    title: str | None,
+    log: bool | None,
+    log_x: bool,
+    inches: Inches | None,
 ) -> bytes:
     """The figure as a file's bytes, with no timestamp in them. `kind` is pdf, png or svg."""
     import matplotlib.style
@@ -179,7 +220,7 @@ def render_figure(
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", UserWarning)
-        figure = _draw(content, title, log, inches)
+        figure = _draw(content, title, log, log_x, inches)
         figure.savefig(file, format=kind, dpi=300, metadata=_UNDATED[kind])
     messages = [str(each.message) for each in caught]
     if kind != "svg" and any("missing from" in message for message in messages):
@@ -190,7 +231,7 @@ def render_figure(
 
 
 def _draw(
-    content: FigureContent, title: str | None, log: bool | None, inches: Inches | None
+    content: FigureContent, title: str | None, log: bool | None, log_x: bool, inches: Inches | None
 ) -> Figure:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
@@ -208,7 +249,7 @@ def _draw(
     figure = Figure(inches or (width, height), layout="constrained")
     for place, (metric, bands) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, across, place)
-        _draw_panel(axes, content.x, metric, bands, log)
+        _draw_panel(axes, content, metric, log, log_x and metric not in content.saved)
         if metric in content.saved:
             axes.set(xticks=[], xlabel="", xlim=(-0.5, len(bands) - 0.5))
     # Set the labels afterwards, as `legend` drops a name that starts with an underscore.
@@ -224,14 +265,15 @@ def _draw(
 
 
 def _draw_panel(
-    axes: Axes, unit: str, metric: str, bands: list[Band | None], log: bool | None
+    axes: Axes, content: FigureContent, metric: str, log: bool | None, log_x: bool
 ) -> None:
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator
 
-    drawn = [(place, band) for place, band in enumerate(bands) if band]
+    drawn = [(place, band) for place, band in enumerate(content.panels[metric]) if band]
     for place, (x, mean, edges, *_) in reversed(drawn):  # Draw the first line on top.
-        colour, marker = _colour(place), "o" if len(x) == 1 else ""
-        axes.plot(x, mean, color=colour, linestyle=_dash(place), marker=marker, markersize=3)
+        colour, marker = _colour(place), "o" if len(x) == 1 or content.has_points else ""
+        dash = _dash(place) if content.joined else "none"
+        axes.plot(x, mean, color=colour, linestyle=dash, marker=marker, markersize=3)
         if edges and marker:
             axes.vlines(x, *edges, color=colour, alpha=0.5)
         elif edges:
@@ -244,8 +286,16 @@ def _draw_panel(
         axes.set_yscale("log")
         # A band that reaches zero would stretch the axis without end.
         axes.set_ylim(bottom=max(axes.get_ylim()[0], lowest / 3))
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    axes.set_xlabel(unit)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=content.x in _COUNTS, steps=[1, 2, 5, 10]))
+    if log_x:
+        axes.set_xscale("log")
+        left, right = axes.get_xlim()
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if right < 60 * left else (1,)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.tick_params("x", which="minor", labelbottom=False)
+    if content.ticks:
+        axes.set_xticks(range(len(content.ticks)), map(one_line, content.ticks), parse_math=False)
+    axes.set_xlabel(one_line(content.x), parse_math=False)
     axes.set_ylabel(textwrap.fill(one_line(metric), 32), parse_math=False)
 
 
@@ -274,13 +324,27 @@ def _band_of(curves: Sequence[tuple[Repeat, Curve]], kind: str) -> Band | None:
         return None
     x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int))]
     sample = averaged((repeat, np.interp(x, *curve)) for repeat, curve in curves)
-    mean, edges = mean_of(sample), None
-    if len(sample) > 1 and kind == "range":
-        edges = np.min(list(sample.values()), axis=0), np.max(list(sample.values()), axis=0)
-    elif len(sample) > 1 and kind != "none":
-        margin = margin_of(sample) if kind == "ci" else spread_of(sample)
-        edges = mean - margin, mean + margin
-    return Band(x, mean, edges, len(sample), max(ends) > 1.05 * min(ends))
+    return Band(
+        x, mean_of(sample), edges_of(sample, kind), len(sample), max(ends) > 1.05 * min(ends)
+    )
+
+
+def edges_of(sample: Sample, kind: str) -> tuple[np.ndarray, np.ndarray] | None:
+    if len(sample) < 2 or kind == "none":
+        return None
+    if kind == "range":
+        return np.min(list(sample.values()), axis=0), np.max(list(sample.values()), axis=0)
+    margin = margin_of(sample) if kind == "ci" else spread_of(sample)
+    return mean_of(sample) - margin, mean_of(sample) + margin
+
+
+def _over(band: Band, axes: Sequence[Curve | None]) -> Band | None:
+    """The band with each step replaced by the runs' mean x there, where they all recorded x."""
+    nan = np.full(len(band.x), np.nan)
+    each = [np.interp(band.x, *c, np.nan, np.nan) if c and len(c.steps) else nan for c in axes]
+    known = np.isfinite(x := np.mean(each, axis=0))
+    edges = band.edges and (band.edges[0][known], band.edges[1][known])
+    return band._replace(x=x[known], mean=band.mean[known], edges=edges) if known.any() else None
 
 
 def _is_final_test(metric: str, runs: Iterable[Curves]) -> bool:

@@ -14,14 +14,17 @@ from rich.text import Text
 from runner.common.status import Status
 from runner.display.board import STATUS_STYLES
 from runner.display.output import Output
+from runner.display.results import bottleneck_note, timing_texts
 from runner.display.text import age, number, one_line, setting_text
 from runner.results.compare import keys_of, label_of
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep, SweepEntry
 from runner.results.settings import Settings
+from runner.store.timing import PHASES
 
 _MAX_COLUMNS = 8
 _MAX_WIDTH = 40
 _MAX_NOTE = 60
+_ROOM_FOR_PHASES = 130
 _Column = tuple[str, list[str]]
 
 
@@ -45,6 +48,7 @@ def show_listing(
         if any(key in values for values in metrics):
             columns.append((key, [number(values.get(key)) for values in metrics]))
     room = output.console.width if output.console.is_terminal else None
+    columns += _time_columns(entries, with_phases=room is None or room >= _ROOM_FOR_PHASES)
     cells = [_padded(column, place >= 3, room) for place, column in enumerate(columns)]
     cells += [_padded(column, False, room) for column in _label_columns(entries)]
     left = None if room is None else room - sum(cell_len(column[0]) + 2 for column in cells)
@@ -54,6 +58,8 @@ def show_listing(
     if usual:
         footer = Text(one_line(f"Unless given: {usual}"), "dim")
         (output.line if room is None else output.show)(footer)
+    if note := bottleneck_note({f"{label_of(e)} {e.id}": e.timing for e in entries}):
+        output.line(Text(one_line(note), "dim"))
     if mixed := sum(len(entry.code_versions) > 1 for entry in entries):
         which = "1 run was" if mixed == 1 else f"{mixed:,} runs were"
         advice = "`runner show` lists the files that differ."
@@ -65,7 +71,17 @@ def listed(entry: RunOrSweep, settings: Settings) -> dict[str, object]:
     created = datetime.fromtimestamp(entry.created).astimezone().isoformat(timespec="milliseconds")
     document = {"id": entry.id, "name": entry.name, "kind": entry.kind, **entry.result}
     document |= {"created": created, "settings": settings, "notes": entry.notes}
+    document |= {"seconds": entry.seconds, "timing": entry.timing}
     return document | ({"trials": entry.trial_count} if isinstance(entry, SweepEntry) else {})
+
+
+def _time_columns(entries: Sequence[RunOrSweep], with_phases: bool) -> list[_Column]:
+    rows = [timing_texts(entry.seconds, entry.timing) for entry in entries]
+    columns = {head: [row.get(head, "") for row in rows] for head in ("time", "samples/s")}
+    if with_phases:
+        shares = ("/".join(row[phase][:-1] for phase in PHASES if phase in row) for row in rows)
+        columns["load/compute/eval/hooks%"] = list(shares)
+    return [(head, [text or "-" for text in col]) for head, col in columns.items() if any(col)]
 
 
 def _label_columns(entries: Sequence[RunOrSweep]) -> list[_Column]:

@@ -29,6 +29,14 @@ class Series(NamedTuple):
     """The index of the series' colour or mark."""
 
 
+class XAxis(NamedTuple):
+    name: str = "step"
+    log: bool = False
+    ticks: Sequence[str] = ()
+    """The names of its positions, if its values are no numbers."""
+    joined: bool = True
+
+
 Panels = dict[str, list[Series]]
 """The curves of each plot, by its title."""
 
@@ -70,6 +78,9 @@ class Plots:
     height: int = 14
     one_legend: bool = False
     """Whether the panels have the same series, so that they are named once, below."""
+    x: XAxis = XAxis()  # noqa: RUF009  # A tuple can't change.
+    log: bool | None = None
+    """Whether the y axis is logarithmic. By default, as fits."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         across = 2 if len(self.panels) > 1 and options.max_width >= 2 * _MIN_WIDTH + _GAP else 1
@@ -94,13 +105,15 @@ class Plots:
     def _panel(
         self, title: str, series: Sequence[Series], width: int, marked: bool, ascii_only: bool
     ) -> RenderableType:
-        log = wants_log(each.curve for each in series)
+        log = wants_log(each.curve for each in series) if self.log is None else self.log
+        log = log and all(each.curve.values.min() > 0 for each in series)
         heading = Text(one_line(title if self.one_legend or len(series) > 1 else series[0].label))
         heading.stylize("bold")
-        heading.append(" by step, log scale" if log else " by step", "dim")
+        by = f" by {one_line(self.x.name)}{' (log)' if self.x.log else ''}"
+        heading.append(f"{by}, log scale" if log else by, "dim")
         if len(series) > 1 and not self.one_legend:
             heading.append("  ").append(_legend(series, marked))
-        picture = _draw(series, max(width, 20), self.height, marked, log)
+        picture = _draw(series, max(width, 20), self.height, marked, log, self.x)
         return Group(heading, Text.from_ansi(picture.translate(_ASCII) if ascii_only else picture))
 
 
@@ -116,11 +129,13 @@ def _colour(series: Series) -> int:
     return COLOURS[series.style % len(COLOURS)]
 
 
-def _draw(series: Sequence[Series], width: int, height: int, marked: bool, log: bool) -> str:
+def _draw(
+    series: Sequence[Series], width: int, height: int, marked: bool, log: bool, axis: XAxis
+) -> str:
     import plotext
 
     curves = [each.curve.thinned(2 * width) for each in series]
-    curves = [Curve(c.steps, np.log10(c.values) if log else c.values) for c in curves]
+    curves = [Curve(np.log10(x) if axis.log else x, np.log10(y) if log else y) for x, y in curves]
     (left, right), (low, high) = map(_limits, zip(*curves, strict=True))
     figure = plotext.figure
     plotext.terminal.limit(False, False)
@@ -132,15 +147,16 @@ def _draw(series: Sequence[Series], width: int, height: int, marked: bool, log: 
         symbol = _MARKS[each.style % len(_MARKS)] if marked else "braille"
         marker = plotext.marker(symbol, pixel=plotext.pixel(_colour(each)))
         x, y = _normalised(curve.steps, left, right), _normalised(curve.values, low, high)
-        figure.draw(figure.signal(x, y, marker=marker).lines())
-    steps = [t for t in _ticks(left, right, max(2, width // 12)) if t == int(t)] or [left]
-    values = _ticks(low, high, max(2, height // 3))
-    if log:
-        powers = range(math.ceil(low), math.floor(high) + 1)
-        values = list(powers[:: -(-len(powers) // max(2, height // 3))])
-    names = [f"{10.0**value:g}" if log else f"{value:.7g}" for value in values]
+        figure.draw(figure.signal(x, y, marker=marker).lines(axis.joined))
+    steps, labels = _labelled_ticks(left, right, max(2, width // 12), axis.log)
+    if axis.ticks:
+        steps, labels = list(range(len(axis.ticks))), list(map(one_line, axis.ticks))
+    elif axis.name == "step" and not axis.log:
+        steps = [step for step in steps if step == int(step)] or [left]
+        labels = [f"{step:,.0f}" for step in steps]
+    values, names = _labelled_ticks(low, high, max(2, height // 3), log)
     figure.ruler("x").lim(0, 1)
-    figure.ruler("x").ticks(_normalised(steps, left, right), [f"{step:,.0f}" for step in steps])
+    figure.ruler("x").ticks(_normalised(steps, left, right), labels)
     figure.ruler("y").lim(0, 1)
     figure.ruler("y").ticks(_normalised(values, low, high), names)
     return str(figure.build().string()).rstrip("\n")
@@ -155,6 +171,16 @@ def _limits(parts: Sequence[np.ndarray]) -> tuple[float, float]:
 
 def _normalised(values: Sequence[float] | np.ndarray, low: float, high: float) -> list[float]:
     return ((np.clip(values, low, high) - low) / (high - low)).tolist()
+
+
+def _labelled_ticks(low: float, high: float, most: int, log: bool) -> tuple[list[float], list[str]]:
+    """With `log`, the range and the ticks are exponents."""
+    ticks, powers = _ticks(low, high, most), range(math.ceil(low), math.floor(high) + 1)
+    if log:
+        ticks = list(
+            powers[:: -(-len(powers) // most)] if len(powers) > 1 else np.linspace(low, high, 3)
+        )
+    return ticks, [f"{10.0**tick:.3g}" if log else f"{tick:.7g}" for tick in ticks]
 
 
 def _ticks(low: float, high: float, most: int) -> list[float]:

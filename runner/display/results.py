@@ -5,38 +5,65 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from runner.common.status import Direction, Status
-from runner.common.words import argument, counted
+from runner.common.words import argument, counted, first_few
 from runner.display.board import settings_table, status_cell
 from runner.display.output import Output
-from runner.display.text import number
+from runner.display.scores import heading, score
+from runner.display.text import elapsed, number
 from runner.results.metrics import best_metrics, is_rate, late_progress, repeated_names
 from runner.store.metrics import finite, read_rows
 from runner.store.records import KeptWeights, Result
 from runner.store.run_folder import RunFolder
+from runner.store.timing import PHASES, Timing, last_timing, loading_advice
 
 
 def kept_text(kept: KeptWeights) -> str:
     return f"{number(kept['value'])} at step {kept['step']:,}: {kept['file']}"
 
 
+def timing_texts(seconds: float | None, timing: Timing | None) -> dict[str, str]:
+    """The duration, the samples a second and each phase's share of the time, where recorded."""
+    texts = {} if seconds is None else {"time": elapsed(seconds)}
+    if timing and (whole := sum(timing[phase] for phase in PHASES)):
+        rate = timing["samples_per_second"]
+        texts["samples/s"] = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" if rate else "-"
+        texts |= {phase: f"{timing[phase] / whole:.0%}" for phase in PHASES}
+    return texts
+
+
+def bottleneck_note(timings: Mapping[str, Timing | None]) -> str | None:
+    """Names the runs that waited for their batches, with the advice for the first."""
+    advice = {label: loading_advice(timing) for label, timing in timings.items()}
+    first, *others = [label for label, text in advice.items() if text] or [""]
+    also = f" So it is in {first_few(others)}." if others else ""
+    return f"{first}: {advice[first]}{also}" if first else None
+
+
 def result_table(result: Result, folder: str) -> Table:
     epochs = f", {counted(result.epochs, 'epoch')}" if result.epochs else ""
     trained = counted(result.steps, "step") + epochs
     rows: dict[str, object] = {"status": status_cell(result.status), "trained": trained}
-    last = {name: number(value) for name, value in result.metrics.items() if not is_rate(name)}
+    times = timing_texts(result.seconds, last_timing(RunFolder(result.dir or folder).timing))
+    phases = ", ".join(f"{phase} {times.pop(phase)}" for phase in PHASES if phase in times)
+    rows |= times | ({"by phase": phases} if phases else {})
+    last = {name: score(name, value) for name, value in result.metrics.items() if not is_rate(name)}
     best = result.best
     if best:
-        rows["best"] = f"{best['metric']} {number(best['value'])} at step {best['step']:,}"
+        metric = best["metric"]
+        rows["best"] = f"{heading(metric)} {score(metric, best['value'])} at step {best['step']:,}"
+        if metric == "train/loss":  # The log averages it over other steps than the monitor does.
+            last.pop(metric, None)
     if best and best["step"] != result.steps:
         rows["best"] = f"{rows['best']}; predict and export use these weights"
-        at_best = {name: number(value) for name, value in best_metrics(result).items()}
+        at_best = {name: score(name, value) for name, value in best_metrics(result).items()}
         # The best evaluation can be the last one, though training went on after it.
         is_last = all(last.get(name) == value for name, value in at_best.items())
         shown = at_best.keys() if is_last else {name for name in last if name.startswith("test/")}
         rows |= at_best
         last = {f"last {name}": value for name, value in last.items() if name not in shown}
     repeated = repeated_names([result.metrics], [best["metric"]] if best else [])
-    rows = {k: v for k, v in (rows | last).items() if k.removeprefix("last ") not in repeated}
+    rows |= last
+    rows = {heading(k): v for k, v in rows.items() if k.removeprefix("last ") not in repeated}
     for place, kept in enumerate(result.best_weights, 1):
         rows[f"weights {place}"] = kept_text(kept)
     return settings_table("Result", rows | {"folder": folder})

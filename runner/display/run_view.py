@@ -16,7 +16,8 @@ from runner.display.board import STATUS_STYLES, settings_table
 from runner.display.graph import render_graph
 from runner.display.output import Output
 from runner.display.plots import Plots, first_panels, run_panels
-from runner.display.results import result_table, show_how_to_continue
+from runner.display.results import result_table, show_gain, show_how_to_continue
+from runner.display.scores import heading, score
 from runner.display.sweeps import leaderboards, show_outcome
 from runner.display.text import age, literal, number, one_line
 from runner.errors import UserError
@@ -25,6 +26,7 @@ from runner.results.curves import Curves, saved_points
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep, SweepEntry
 from runner.results.metrics import in_order, to_plot
 from runner.store.metrics import finite
+from runner.store.timing import loading_advice
 
 
 def show_run(
@@ -42,8 +44,12 @@ def show_run(
     output.show(result_table(trained, str(run.path)))
     for name, saved in run.saved.items():
         rows = {"data": saved["data"], "weights": saved["weights"]}
-        rows |= {f"{name}/{key}": number(finite(v)) for key, v in saved["metrics"].items()}
+        values = {f"{name}/{key}": finite(value) for key, value in saved["metrics"].items()}
+        rows |= {heading(key): score(key, value) for key, value in values.items()}
         output.show(settings_table("Saved evaluation", rows))
+    show_gain(output, trained, {run.monitored: run.direction(run.monitored)})
+    if advice := loading_advice(run.timing):
+        output.note(advice)
     if run.error:
         output.line(Text.assemble(("It failed with: ", "bold red"), literal(run.error)))
     if panels:

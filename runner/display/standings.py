@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from runner.common.trees import is_within
 from runner.common.words import argument, counted, first_few
-from runner.display.board import Board, Cell, Column, setting_cells
-from runner.display.text import number, setting_text
+from runner.display.board import Board, Cell, Column, number_cell, setting_cells
+from runner.display.scores import NOTATION, heading, score
+from runner.display.text import setting_text
 from runner.results.groups import Group, repeat_of, varied_settings
 from runner.results.ranking import lag
 from runner.results.standings import Standing, Standings
@@ -33,11 +34,28 @@ def group_label(group: Group) -> str:
     return " ".join(pairs) or "all runs"
 
 
-def interval_cell(found: Estimate | None) -> Cell:
-    if found is None or found.interval is None:
+def spread(found: Estimate) -> float | None:
+    if NOTATION.get().spread == "sd":
+        return found.sd
+    return found.interval[1] - found.mean if found.interval else None
+
+
+def spread_name(in_words: bool = False) -> str:
+    if NOTATION.get().spread == "sd":
+        return "their standard deviation" if in_words else "sd"
+    return f"half the width of their {LEVEL:.0%} confidence interval" if in_words else INTERVAL
+
+
+def mean_text(metric: str, found: Estimate) -> str:
+    mean, margin = score(metric, found.mean), spread(found)
+    return mean if margin is None else f"{mean} ± {score(metric, margin)}"
+
+
+def interval_cell(standing: Standing, place: int) -> Cell:
+    if (found := standing.estimates[place]) is None or found.interval is None:
         return Cell("-")
     low, high = found.interval
-    return Cell(f"[{number(low)}, {number(high)}]", low)
+    return Cell(f"[{score(standing.metric, low)}, {score(standing.metric, high)}]", low)
 
 
 def verdict_text(standing: Standing, place: int) -> str:
@@ -77,20 +95,22 @@ def conclusion(standings: Standings, standing: Standing) -> list[str]:
 def _against_leader(standings: Standings, standing: Standing, place: int, found: Difference) -> str:
     one, other = (group_label(standings.groups[at]) for at in (standing.leader or 0, place))
     verbs = ("leads", "trails") if standing.mode else ("is above", "is below")
-    claim = f"{verbs[standing.is_ahead(place)]} {other} by {number(abs(found.mean))}"
-    text = f"On {standing.metric}, {one} {claim if found.mean else f'ties with {other}'}. "
+    claim = (
+        f"{verbs[standing.is_ahead(place)]} {other} by {score(standing.metric, abs(found.mean))}"
+    )
+    text = f"On {heading(standing.metric)}, {one} {claim if found.mean else f'ties with {other}'}. "
     count = standings.contenders
     among = f"{count - 1} comparisons" if standings.has_baseline else f"{count} to choose from"
     text += _CONCLUSIONS[found.verdict].format(among=among)
-    return f"{text} ({_evidence(found)})."
+    return f"{text} ({_evidence(standing.metric, found)})."
 
 
-def _evidence(found: Difference) -> str:
+def _evidence(metric: str, found: Difference) -> str:
     if found.p is None or found.interval is None:
         return found.over
     low, high = sorted(-end if found.mean < 0 else end for end in found.interval)
     test = "paired t test" if found.paired else "Welch's unpaired t test"
-    text = f"{INTERVAL} {number(low)} to {number(high)}; {test} over {found.over}"
+    text = f"{INTERVAL} {score(metric, low)} to {score(metric, high)}; {test} over {found.over}"
     text += f", p = {p_cell(found.p).text}"
     if found.p_adjusted != found.p:
         text += f", adjusted {p_cell(found.p_adjusted).text}"
@@ -106,44 +126,39 @@ def metric_board(standings: Standings, standing: Standing) -> Board:
         if found is None:
             row += [Cell("-"), Cell("-")]
         else:
-            spread = "" if found.sd is None else f" ± {number(found.sd)}"
             is_best = _is_best(standings, standing, place)
-            row.append(Cell(number(found.mean) + spread, found.mean, "best" if is_best else ""))
-            row.append(interval_cell(found))
-        row.append(Cell(number(tested.mean), tested.mean) if tested else Cell(""))
+            row.append(
+                Cell(mean_text(standing.metric, found), found.mean, "best" if is_best else "")
+            )
+            row.append(interval_cell(standing, place))
+        row.append(number_cell(tested.mean, metric=standing.metric) if tested else Cell(""))
         row.append(p_cell(tested.p_adjusted) if tested else Cell(""))
         is_baseline = standings.has_baseline and place == 0
         rows.append([*row, Cell("baseline" if is_baseline else verdict_text(standing, place))])
-    mean, p = Column("mean ± sd", better=standing.mode), "adjusted p" if is_adjusted else "p"
-    title = f"{standing.metric}, {'last value' if standing.is_last else 'best weights'}"
+    mean = Column(f"mean ± {spread_name()}", better=standing.mode)
+    p = "adjusted p" if is_adjusted else "p"
+    title = f"{heading(standing.metric)}, {'last value' if standing.is_last else 'best weights'}"
     heads: list[str | Column] = [*standings.keys, "n", mean, INTERVAL, "difference", p, "verdict"]
     return Board(heads, rows, title=title)
 
 
 def overview_board(
-    standings: Standings, metrics: Sequence[Standing], narrow: bool = False, leader: str = "Bold"
+    standings: Standings, metrics: Sequence[Standing], leader: str = "Bold"
 ) -> Board:
-    """A row for each group, and a column for each metric.
-
-    Args:
-        narrow: Whether to write intervals with ±.
-        leader: How the caption tells the reader to find the leader.
-    """
+    """A row for each group, and a column for each metric. `leader` says how that is marked."""
     rows = []
     for place, group in enumerate(standings.groups):
         most = max((found.n for each in metrics if (found := each.estimates[place])), default=0)
-        cells = [_estimate_cell(standings, standing, place, most, narrow) for standing in metrics]
+        cells = [_estimate_cell(standings, standing, place, most) for standing in metrics]
         rows.append([*_group_cells(group, standings.keys, most), *cells])
-    how = "± half the width of" if narrow else "with"
-    caption = "Means over n repeats at their best weights, "
-    caption += f"{how} their {LEVEL:.0%} confidence intervals."
+    caption = f"Means over n repeats at their best weights, ± {spread_name(in_words=True)}."
     if last := [standing.metric for standing in metrics if standing.is_last]:
         caption += f" Last values: {', '.join(last)}."
     if len(rows) > 1:
         chosen = f"the best setting on {standings.sweep['metric']}" if standings.sweep else ""
         chosen = "the baseline" if standings.has_baseline else chosen
         caption += f" {leader}: {chosen or 'the best mean'}. †: not clearly different from it."
-    scores = [Column(standing.metric, better=standing.mode) for standing in metrics]
+    scores = [Column(heading(standing.metric), better=standing.mode) for standing in metrics]
     return Board([*standings.keys, "n", *scores], rows, caption=caption)
 
 
@@ -201,16 +216,11 @@ def _group_cells(group: Group, keys: Sequence[str], count: int) -> list[Cell]:
     return [*setting_cells(group.settings, keys), Cell(text, count)]
 
 
-def _estimate_cell(
-    standings: Standings, standing: Standing, place: int, count: int, narrow: bool
-) -> Cell:
+def _estimate_cell(standings: Standings, standing: Standing, place: int, count: int) -> Cell:
     found = standing.estimates[place]
     if found is None:
         return Cell("-")
-    text, tested = number(found.mean), standing.differences[place]
-    if found.interval:
-        margin = number(found.interval[1] - found.mean)
-        text += f" ± {margin}" if narrow else f" {interval_cell(found).text}"
+    text, tested = mean_text(standing.metric, found), standing.differences[place]
     text += f" (n={found.n})" if found.n != count else ""
     text += " †" if tested and tested.verdict is not Verdict.CLEAR else ""
     return Cell(text, found.mean, "best" if _is_best(standings, standing, place) else "")

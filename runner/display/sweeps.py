@@ -18,12 +18,15 @@ from runner.common.status import Status
 from runner.common.words import argument, counted, first_few
 from runner.display.board import STATUS_STYLES, Board, Cell, Column, number_cell, status_cell
 from runner.display.output import Output
+from runner.display.scores import heading, score
 from runner.display.standings import (
     INTERVAL,
     caveats,
     conclusion,
     interval_cell,
+    mean_text,
     overview_board,
+    spread_name,
     verdict_text,
 )
 from runner.display.text import duration, literal, number, short_path
@@ -221,9 +224,9 @@ def front_board(sweep: SweepRecord) -> Board:
     front, modes = [sweep["settings"][n] for n in sweep["front"]], sweep["objectives"]
     keys, rows = varied_keys(front), []
     for setting in sorted(front, key=lambda each: losses_of(each, sweep) or []):
-        values = [number_cell(setting["objectives"][name]) for name in modes]
+        values = [number_cell(setting["objectives"][name], metric=name) for name in modes]
         rows.append([Cell(_span(setting["trials"])), *_param_cells(setting, keys), *values])
-    scores = [Column(name, "right", overflow="widen", better=mode) for name, mode in modes.items()]
+    scores = [Column(heading(n), "right", overflow="widen", better=m) for n, m in modes.items()]
     means = "Means over repeats. " if is_repeated(sweep) else ""
     caption = f"{means}Metrics are those of the weights with the best {sweep['metric']}."
     return Board(
@@ -334,7 +337,8 @@ def show_outcome(output: Output, sweep: SweepRecord, top: int | None) -> None:
     if best := sweep["best"]:
         own = (trials[n] for n in sweep["settings"][best["setting"]]["trials"])
         repeats = sum(t["status"] in COMPLETE and "selected" not in t for t in own)
-        value = f"{sweep['metric']} {number(best['value'])}"
+        metric = str(sweep["metric"])
+        value = f"{heading(metric)} {score(metric, best['value'])}"
         value += f", the mean of {repeats} repeats" if repeats > 1 else ""
         lines.append(Text.assemble(("Best: ", "bold green"), literal(value)))
         lines += sweep_conclusions(sweep)
@@ -360,25 +364,26 @@ def _ranking(sweep: SweepRecord, top: int | None, standings: Standings | None) -
     keys, standing = varied_keys(settings), standings and standings.on(metric)
     rows = []
     for place, setting in enumerate(settings[:top]):
-        numbers, value, is_ranked = setting["trials"], number(setting["mean"]), has_rank(setting)
-        if standing and setting["spread"] is not None:
-            value += f" ± {number(setting['spread'])}"
+        numbers, is_ranked = setting["trials"], has_rank(setting)
+        found = standing.estimates[place] if standing and is_ranked else None
+        value = mean_text(metric, found) if found else score(metric, setting["mean"])
         status = sweep["trials"][numbers[0]]["status"] if len(numbers) == 1 else setting["status"]
         last: list[Cell | Text] = [status_cell(status)]
         if status == Status.PAUSED:
             last = [Text(_status_text(sweep["trials"][numbers[0]]), STATUS_STYLES[status])]
         if standing and is_ranked:
-            last = [interval_cell(standing.estimates[place]), Cell(verdict_text(standing, place))]
+            last = [interval_cell(standing, place), Cell(verdict_text(standing, place))]
         elif standing:
             last.insert(0, Cell("-"))
         rank = Text(str(place + 1) if is_ranked else "", "dim")
         mean = Cell(value, style="best" if is_ranked and place == 0 else "")
         rows.append([rank, _span(numbers), *_param_cells(setting, keys), mean, *last])
+    head = heading(metric) + (f"\nmean ± {spread_name()}" if standing else "")
     columns = [
         Column("#", "right", overflow="cut"),
         Column("trials" if standing else "trial", "right", overflow="cut"),
         *(Column(key, "left") for key in keys),
-        Column(f"{metric}\nmean ± sd" if standing else metric, "right", overflow="widen"),
+        Column(head, "right", overflow="widen"),
     ]
     if standing:
         columns.append(Column(INTERVAL, "right", overflow="cut"))

@@ -73,6 +73,12 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
+def elapsed(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return duration(seconds) if seconds >= 60 else f"{seconds:.{1 if seconds >= 1 else 2}f}s"
+
+
 def short_path(path: str | Path) -> str:
     """The path from the working folder, if it lies within that."""
     return str(path).removeprefix(f"{Path.cwd()}{os.sep}")

@@ -283,6 +283,8 @@ class PrecisionRecall(ClassCountEvaluator):
             total = macro["precision"] + macro["recall"]
             macro["f1"] = 2 * macro["precision"] * macro["recall"] / total if total else 0.0
         both = {"macro": macro, "micro": self._scores(counts.sum(1))}
+        if "multi-label" in str(self._layout):  # F1 leads the tables, as accuracy does for classes.
+            return {f"{kind}_{name}": both[kind][name] for name in _SCORES[::-1] for kind in both}
         return {f"{kind}_{name}": both[kind][name] for kind in both for name in _SCORES}
 
     def _scores(self, counts: Tensor) -> dict[str, float]:

@@ -254,7 +254,7 @@ class _RowScorer:
         scores: Scores = {self.metric: loss and self.in_metric(loss)}
         if self.kind == "numbers":
             scores["mae"] = error
-        else:
+        elif self.kind == "classes" or self.label is not None:  # Most labels are easy negatives.
             scores["accuracy"] = None if error is None else 1 - error
         if self.label is not None:
             scores |= {"predicted": found.mean(found.predicted), "observed": found.mean(found.true)}

@@ -67,6 +67,8 @@ class Comparison:
             *sorted(self.at_best, key=lambda score: score.name not in monitored),
             *(s._replace(name=f"last {s.name}") for s in last if s.values != known.get(s.name)),
         ]
+        # The monitor averages train/loss since the last evaluation, and the log over other steps.
+        scores = [s for s in scores if s.name != "last train/loss" or "train/loss" not in monitored]
         return [each for each in scores if each.name.removeprefix("last ") not in self.repeated]
 
 

@@ -13,6 +13,7 @@ from runner.common.status import Status
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry, read_entries
 from runner.results.settings import SettingsReader
 from runner.store.metrics import MetricsReader, finite
+from runner.store.timing import read_timing
 
 _POLL_SECONDS = 0.5
 _ARROW_FROM_BYTES = 2**19  # Below this, importing pyarrow takes longer than it saves.
@@ -88,6 +89,12 @@ def saved_points(run: RunEntry) -> Curves:
     return points
 
 
+def seconds_curve(run: RunEntry) -> Curve:
+    """The time that the run had taken by each recorded step. Empty for an older release's run."""
+    seconds = {row["step"]: row["seconds"] for row in read_timing(run.path / "timing.jsonl")[::-1]}
+    return Curve(*np.array(sorted(seconds.items()), float).reshape(-1, 2).T)
+
+
 def update_running_trials(sweep: SweepEntry) -> None:
     """Give each running trial its step and its best value so far, which sweep.json lags behind."""
     record = sweep.current_record()
@@ -99,10 +106,10 @@ def update_running_trials(sweep: SweepEntry) -> None:
 
 
 def curves_by(run: RunEntry, x: str) -> Curves:
-    """A run's curves over `x`, which is step or epoch."""
+    """A run's curves over epochs if `x` says so, and otherwise over steps."""
     curves = read_curves(run)
     epochs = curves.pop("epoch", None)
-    if x == "step" or epochs is None:
+    if x != "epoch" or epochs is None:
         return curves
     # A row counts only complete epochs, so the row nearest an epoch's end gives their length.
     counts = [*zip(*epochs, strict=True), (run.steps, run.epochs)]

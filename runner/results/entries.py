@@ -19,7 +19,7 @@ from runner.common.files.locks import FolderLock
 from runner.common.status import Direction, Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
-from runner.results.metrics import is_of_optimizer
+from runner.results.metrics import f1_first, is_of_optimizer
 from runner.results.settings import Settings, SettingsReader
 from runner.store.damage import damaged_files, lost_history
 from runner.store.labels import Labels, read_labels
@@ -29,6 +29,7 @@ from runner.store.migrations import budget_was_changed
 from runner.store.places import folders_under, is_sweep
 from runner.store.records import Best, CodeVersion, KeptWeights, Metrics, Result, RunRecord
 from runner.store.scores import SavedScores, read_scores, weights_id
+from runner.store.timing import PHASES, Timing, last_timing
 
 if TYPE_CHECKING:
     from runner.common.artefacts import Artefact, Frame, Graph
@@ -63,6 +64,17 @@ class Entry:
                 self.created = path.stat().st_mtime
         self.resumed = [_time(_dict(each).get("time")) for each in _list(record.get("resumes"))]
         self.settings: Settings = {}
+        self.seconds: float | None = None
+        """The run's duration, or the sum of a sweep's trials'."""
+        self.timing: Timing | None = None
+
+    @property
+    def costs(self) -> Metrics:
+        """The duration, the samples a second and the seconds of each phase, where recorded."""
+        timing = self.timing
+        rate = timing["samples_per_second"] if timing else None
+        phases = {f"{phase}_seconds": timing[phase] if timing else None for phase in PHASES}
+        return {"seconds": self.seconds, "samples_per_second": rate} | phases
 
     @property
     def tags(self) -> list[str]:
@@ -173,6 +185,10 @@ class RunEntry(Entry):
             for k in map(_dict, _list(result.get("best_weights")))
             if (file := _text(k.get("file")))
         ]
+        self.timing = last_timing(path / "timing.jsonl")
+        self.seconds = finite(result.get("seconds"))
+        if self.timing and not self.status.is_done:  # result.json is as old as the last checkpoint.
+            self.seconds = self.timing["seconds"]
         self.error = _text(result.get("error")) or None
         self.overrides = list(map(str, _list(self._record.get("overrides"))))
         choices = _dict(self._record.get("choices"))
@@ -180,6 +196,8 @@ class RunEntry(Entry):
             self.settings = reader.read(f"{path}/config.yaml")
         except StoreError as error:
             self.notes.append(str(error))
+        if self.settings.get("facts.task") == "multilabel":
+            self.metrics = f1_first(self.metrics)
         self.chosen: Settings = {g: choices[g] for g in _GROUPS if choices.get(g) is not None}
         """The option chosen in each config group."""
         targets = {g: target for g in _GROUPS if (target := self.settings.get(f"{g}._target_"))}
@@ -297,7 +315,7 @@ class RunEntry(Entry):
         result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
         optional = {"best_metrics": self.best_metrics, "best_weights": self.best_weights}
-        optional["saved"] = self.saved
+        optional |= {"saved": self.saved, "seconds": self.seconds}
         result.update(self.labels | {key: value for key, value in optional.items() if value})
         return result
 
@@ -376,6 +394,7 @@ class SweepEntry(Entry):
         self.mode = _direction(self._record.get("mode"))
         trials = [each for each in _list(self._record.get("trials")) if isinstance(each, dict)]
         self.trial_count = len(trials)
+        self.seconds = sum(finite(trial.get("seconds")) or 0 for trial in trials) or None
         waiting = (Status.PENDING, Status.INTERRUPTED)
         self.trials_done = sum(trial.get("status") not in waiting for trial in trials)
         self.swept_keys = list(dict.fromkeys(k for t in trials for k in _dict(t.get("params"))))

@@ -13,6 +13,7 @@ from runner.errors import UserError, did_you_mean
 from runner.results.compare import label_of
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep
 from runner.results.settings import Settings
+from runner.store.places import is_folder
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -23,8 +24,10 @@ class _Several(tuple[str, ...]):
     """Several values of one key, such as tags. A condition is met if any of them meets it."""
 
 
-def is_condition(word: str) -> bool:
-    return _CONDITION.fullmatch(word) is not None
+def split_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The places to look in, and the conditions."""
+    places = [word for word in words if not _CONDITION.fullmatch(word) or is_folder(word)]
+    return places, [word for word in words if word not in places]
 
 
 def key_of(condition: str) -> str:
@@ -45,7 +48,7 @@ def _values(entry: RunOrSweep) -> Settings:
     """All that a condition or a sort key can name."""
     own: Settings = {"id": entry.id, "name": entry.name, "kind": entry.kind, "status": entry.status}
     own |= {"steps": 0, "epochs": 0, "best": entry.best and entry.best["value"]}
-    own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)}
+    own |= {"created": entry.created, "age": -entry.created, "label": label_of(entry)} | entry.costs
     # A user's setting that is called `tag`, `note` or `code` takes precedence over these.
     tags = _Several(entry.tags)
     labels: Settings = {"tag": tags, "tags": tags, "note": entry.note}

@@ -37,7 +37,7 @@ from runner.display.sweeps import (
     value_text,
     verdict_lines,
 )
-from runner.display.text import duration, number, printable
+from runner.display.text import elapsed, number, printable
 from runner.results import compare
 from runner.results.compare import Comparison, Score
 from runner.results.curves import Curves, read_curves
@@ -221,7 +221,7 @@ def _sweep_section(entry: SweepEntry, sweep: SweepRecord, charts: Charts) -> Con
             row += _test_cells(standing, place - 1) if is_ranked else [Cell("-")] * 3
         row.append(status_cell(own[0]["status"] if len(own) == 1 else setting["status"]))
         row.append(number_cell(max(trial.get("steps") or 0 for trial in own)))
-        row.append(Cell(duration(seconds) if seconds >= 60 else f"{seconds:.1f} s", seconds))
+        row.append(Cell(elapsed(seconds), seconds))
         rows.append(row)
         if mean is not None:
             about = ", ".join(f"{key}={value_text(value)}" for key, value in params.items())
@@ -272,9 +272,9 @@ def _front_section(sweep: SweepRecord, charts: Charts) -> Context:
 
 
 def _test_cells(standing: Standing, place: int) -> list[Cell]:
-    found, tested = standing.estimates[place], standing.differences[place]
+    tested = standing.differences[place]
     p = p_cell(tested.p_adjusted if tested else None)
-    return [interval_cell(found), p, Cell(verdict_text(standing, place))]
+    return [interval_cell(standing, place), p, Cell(verdict_text(standing, place))]
 
 
 def _asset(name: str) -> str:

@@ -62,7 +62,9 @@ def test_every_output_has_scipys_numbers_at_the_best_weights(project, trials, sw
                 values, found = by_rate[group["settings"]["optimizer.lr"]], group["metrics"][metric]
                 low, high = stats.t.interval(0.95, 2, values.mean(), stats.sem(values))
                 assert found["interval"] == pytest.approx([low, high])
-                assert all(f"[{low:.4f}, {high:.4f}]" in text for text in (swept[1], page))
+                assert f"[{low:.4f}, {high:.4f}]" in page
+                mean = f"{values.mean():.4f} ± {stats.tstd(values):.4f}"
+                assert mean in page and mean in swept[1]
                 if place != document["leader"][metric]:
                     assert found["difference"]["p"] == pytest.approx(p)
         [sentence] = [line for line in shown["conclusions"] if line.startswith(f"On {metric},")]
@@ -92,8 +94,7 @@ def test_runs_that_are_no_plain_repeats_are_told(project, trials):
     done = project.run("compare", "s", "--group-by", "model", "--markdown", "-m", "val/loss")
     assert "--group-by model,optimizer.lr" in done.err
     means = values_of(project, trials, "val/loss").reshape(2, 3).mean(axis=0)
-    margin = stats.sem(means) * stats.t.ppf(0.975, 2)
-    assert f"| mlp | 3 | {means.mean():.4f} ± {margin:.4f} |" in done.out
+    assert f"| mlp | 3 | {means.mean():.4f} ± {stats.tstd(means):.4f} |" in done.out
     refused = project.run("compare", "s", "--group-by", "optimizer.lrr", code=2)
     assert "Did you mean 'optimizer.lr'" in refused.err
 
