@@ -99,6 +99,8 @@ def loader_for_rank(
 def _of_all_processes(data: Data, options: LoadOptions) -> Data:
     """A loader of the batches that the processes share, in place of one of each's batches."""
     size = options.ranks.size
+    if options.per_process and (parts := getattr(data, "combined_loaders", None)):
+        return data.with_loaders([_of_all_processes(each, options) for each in parts])
     if not options.per_process or size == 1 or not isinstance(data, DataLoader):
         return data
     if type(data) is not DataLoader or data.batch_size is None:

@@ -249,6 +249,16 @@ class Thaw(pl.callbacks.BaseFinetuning):
             self.unfreeze_and_add_param_group(pl_module.backbone, optimizer, train_bn=False)
 
 
+class Swap(pl.Callback):
+    """Validates with other weights, as a hand-written EMA does."""
+
+    def on_validation_start(self, trainer, module):
+        module.net[0].weight.data *= 2
+
+    def on_validation_end(self, trainer, module):
+        module.net[0].weight.data /= 2
+
+
 class Nudge(pytorch_lightning.Callback):
     """One count is in its state dict, and one is not."""
 

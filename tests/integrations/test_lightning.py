@@ -274,8 +274,9 @@ def test_a_callback_gives_lightnings_weights_also_when_resumed(project, lab, nam
 
 
 @pytest.mark.slow
-def test_the_best_weights_are_the_average_that_was_validated(project, lab):
-    best = train("Normed", *callback_words(ema=CALLBACKS["ema"][1:])).best["value"]
+@pytest.mark.parametrize("ema", [CALLBACKS["ema"][1:], ("lab.Swap", {})])
+def test_the_best_weights_are_the_average_that_was_validated(project, lab, ema):
+    best = train("Normed", *callback_words(ema=ema)).best["value"]
     assert runner.evaluate("run", split="val", quiet=True).metrics["val/loss"] == best
 
 

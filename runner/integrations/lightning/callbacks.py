@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from runner.common import findings
-from runner.common.tensors.devices import autocast
+from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.types import StateDict
 from runner.graph.snapshot import Snapshot
-from runner.integrations.lightning.classes import stock_names
+from runner.integrations.lightning.classes import own_methods, stock_names
+from runner.store.snapshot import host_copy
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -43,6 +44,12 @@ class Callbacks:
         driver = self._driver
         for callback in () if driver.is_trial else self.all if only is None else only:
             getattr(callback, hook)(driver.stand_in, driver.module, *args, **named)
+
+    def keep_validated(self) -> None:
+        """A user's EMA swaps its average in for validation, so the best weights are those."""
+        driver = self._driver
+        if any(name.startswith("on_validation_") for e in self.all for name in own_methods(e)):
+            driver.validated = map_tensors(driver.module.state_dict(), host_copy)
 
     def checkpoint(self) -> StateDict:
         """Lightning's checkpoint without the optimizers, as the callbacks leave it."""

@@ -78,9 +78,13 @@ class Combined:
         return (batch for batch, _, _ in copy.copy(self._loader))
 
     def __len__(self) -> int:
-        sized = copy.copy(self._loader)  # Only one that is being read has a length.
-        sized.flattened = [range(len(each)) for each in self.combined_loaders]
-        return len(iter(sized))  # type: ignore[arg-type]
+        sized = self.with_loaders([range(len(each)) for each in self.combined_loaders])
+        return len(iter(sized._loader))  # type: ignore[arg-type]  # It has none until it is read.
+
+    def with_loaders(self, loaders: list[Data]) -> Combined:
+        other = copy.copy(self._loader)
+        other.flattened = loaders
+        return Combined(other)
 
 
 def _sets(split: str, module: LightningDataModule) -> Data:

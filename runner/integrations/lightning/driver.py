@@ -63,6 +63,8 @@ class Driver:
         self.logbook, self.optimizers = Logbook(self), ModuleOptimizers(self)
         self.stand_in, self.logger = TrainerStandIn(self), Logger(self)
         self.callbacks = Callbacks(self)
+        self.validated: StateDict | None = None
+        """This step's weights as validation saw them, if a callback may have swapped them."""
         self.wanted: dict[str, object] = {}
         """The settings that take the place of a ModelCheckpoint."""
         self._arities: dict[str, int] = {}

@@ -109,6 +109,7 @@ class FitEvents(Hook):
 
     def on_step_end(self, trainer: Trainer) -> None:
         driver, counter = self._driver, trainer.counter
+        driver.validated = None
         if driver.optimizers.schedules:
             driver.optimizers.step_schedulers("step", driver.batches_done, plateau=True)
         is_due = any(log.schedule and log.schedule.is_due(counter) for log in self._logs)

@@ -132,7 +132,8 @@ class LightningTask(Task, SplitEvents):
     def _weights(self) -> StateDict:
         """The weights that Lightning would save: a callback may put an average in their place."""
         driver, own = self._driver, self._driver.module.state_dict()
-        saved = own if driver.has_ended else driver.callbacks.checkpoint()["state_dict"]
+        saved = own if driver.has_ended else driver.validated
+        saved = saved or driver.callbacks.checkpoint()["state_dict"]
         return {name: saved.get(name, value) for name, value in own.items()}
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
@@ -289,6 +290,8 @@ class HeldOutPass:
         """Add the logged values to what runner `measured`, and decide which is the loss."""
         driver, logbook = self._driver, self._driver.logbook
         with self._cleanup, self._between_batches():
+            if self._stage == "val" and not driver.is_trial:
+                driver.callbacks.keep_validated()
             logged = logbook.reduce(self._stage, {})
             if driver.callbacks.all:
                 driver.callbacks.call(f"on_{self._prefix}_epoch_end")
