@@ -10,7 +10,6 @@ import torch
 from runner.common import findings
 from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.types import StateDict
-from runner.graph.snapshot import Snapshot
 from runner.integrations.lightning.classes import own_methods, stock_names
 from runner.store.snapshot import host_copy
 
@@ -60,18 +59,21 @@ class Callbacks:
             self.call("on_save_checkpoint", checkpoint)
         return checkpoint
 
-    def restore(self, checkpoint: StateDict) -> None:
-        driver = self._driver
+    def start_resumed(self, saved: StateDict) -> None:
+        """As in Lightning, load the state and then start. The caller restores the rates."""
+        driver, checkpoint = self._driver, self._driver.checkpoint() | saved
         self.call("on_load_checkpoint", checkpoint)
         for callback in self.all:
             if state := checkpoint["callbacks"].get(callback.state_key):
                 callback.load_state_dict(state)
+        groups = {each: each.param_groups for each in driver.optimizers.plain}
+        self.call("on_fit_start")
+        for optimizer, restored in groups.items():  # BaseFinetuning puts in its own, older, copy.
+            optimizer.param_groups = restored
         # SWA makes its scheduler again as an epoch starts, which a resume may be past.
-        with Snapshot() as snapshot:
-            snapshot.keep(*(each.param_groups for each in driver.optimizers.plain if self._swa))
-            driver.is_after_step = True
-            self.call("on_train_epoch_start", only=self._swa)
-            driver.is_after_step = False
+        driver.is_after_step = True
+        self.call("on_train_epoch_start", only=self._swa)
+        driver.is_after_step = False
 
     def update_batch_norm(self, trainer: Trainer) -> None:
         """After SWA has put its average in place, run an epoch for batch norm's statistics."""

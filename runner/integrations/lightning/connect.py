@@ -85,6 +85,7 @@ def _with_hooks(settings: stand_in.TrainerSettings, config: Config) -> stand_in.
         settings,
         evaluation=schedule_of(hooks.evaluate) if hooks.evaluate else settings.evaluation,
         log=schedule_of(hooks.log) if hooks.log else settings.log,
+        folder=config.folder,
         has_wandb=any("wandb" in str(node["_target_"]).lower() for node in loggers),
         loads_weights=config.settings.init_from is not None,
     )

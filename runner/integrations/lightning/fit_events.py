@@ -45,7 +45,11 @@ class FitEvents(Hook):
                 # What these hooks do to the weights and rates is in the checkpoint already.
                 groups = [each.param_groups for each in driver.optimizers.plain]
                 snapshot.keep(*module.parameters(), *module.buffers(), *groups)
-            driver.emit("on_fit_start")
+            if restored:
+                driver.callbacks.start_resumed(restored.get("of_callbacks", {}) | restored["added"])
+            else:
+                driver.callbacks.call("on_fit_start")
+            driver.call("on_fit_start")
             driver.emit("on_train_start")
         if added := sorted(set(module.state_dict()) - names):
             raise ConfigError(
@@ -175,9 +179,7 @@ class FitEvents(Hook):
 
     def _restore(self, state: StateDict) -> None:
         driver, processes = self._driver, state["processes"]
-        checkpoint = driver.checkpoint() | state.get("of_callbacks", {}) | state["added"]
         driver.should_stop = state.get("should_stop", False)
-        driver.callbacks.restore(checkpoint)
         for schedule, saved in zip(driver.optimizers.schedules, state["schedulers"], strict=True):
             schedule.scheduler.load_state_dict(saved)
         for name, saved in state["gradients"].items():
@@ -185,7 +187,7 @@ class FitEvents(Hook):
             weight.grad = saved.to(weight.device)
         if state["datamodule"]:
             driver.stand_in.datamodule.load_state_dict(state["datamodule"])
-        driver.call("on_load_checkpoint", checkpoint)
+        driver.call("on_load_checkpoint", driver.checkpoint() | state["added"])
         own = processes[driver.ranks.rank % len(processes)]
         self._state.load_state_dict(own["module"])
         driver.logbook.load_state_dict(own["logbook"])

@@ -46,6 +46,7 @@ class TrainerSettings:
     min_steps: int | None = None
     evaluation: Schedule = Evaluate.schedule
     log: Schedule = Log.schedule
+    folder: Path | None = None
     has_wandb: bool = False
     loads_weights: bool = False
     """Whether `init_from` will replace the weights, which a callback's `setup` may copy."""
