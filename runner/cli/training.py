@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from runner.cli import command
+from runner.common.debugger import POST_MORTEM
 from runner.common.processes.imports import importing
 from runner.errors import UserError
 
@@ -130,14 +131,9 @@ def rerun(
 
 
 def _refuse_pdb() -> None:
-    from runner.common.debugger import POST_MORTEM
-
     if POST_MORTEM.get():
         POST_MORTEM.set(False)
-        raise UserError(
-            "--pdb can't reach a sweep's trials, which are other processes. Give one trial's "
-            "overrides to: runner train --pdb"
-        )
+        raise UserError("--pdb can't reach a sweep's trials. Run one with: runner train --pdb")
 
 
 def _finish_sweep(result: "SweepResult", report: command.Reporter) -> NoReturn:

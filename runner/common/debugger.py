@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from traceback import walk_tb
 from types import TracebackType
 
 from runner.common.failures import arose_elsewhere, is_users_file
@@ -33,7 +34,6 @@ def before_breakpoint(pause: Callable[[], None]) -> Iterator[None]:
 
 def post_mortem(error: BaseException, say: Callable[[str], None]) -> None:
     """Open pdb in the user's innermost frame, of the error or of what caused it."""
-    import bdb
     import pdb
 
     chain = [error]
@@ -42,7 +42,7 @@ def post_mortem(error: BaseException, say: Callable[[str], None]) -> None:
     if any(map(arose_elsewhere, chain)):
         say("--pdb can't reach another process. Add loader.workers=0 trainer.devices=1.")
     elif found := next(filter(None, (_ending_in_own(each.__traceback__) for each in chain)), None):
-        if not isinstance(error, bdb.BdbQuit):
+        if type(error).__name__ != "BdbQuit":
             pdb.post_mortem(found)
     elif isinstance(error, RunnerError):
         say("--pdb has nothing to open, as the error didn't arise in your code.")
@@ -52,12 +52,9 @@ def post_mortem(error: BaseException, say: Callable[[str], None]) -> None:
 
 def _ending_in_own(entry: TracebackType | None) -> TracebackType | None:
     """The traceback without the libraries' frames at its end. None if it has no others."""
-    entries, kept = [], None
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    for each in reversed(entries):
-        file = each.tb_frame.f_code.co_filename
+    kept = None
+    for frame, line in reversed(list(walk_tb(entry))):
+        file = frame.f_code.co_filename
         if kept or (is_users_file(file) and "-packages" not in file):
-            kept = TracebackType(kept, each.tb_frame, each.tb_lasti, each.tb_lineno)
+            kept = TracebackType(kept, frame, frame.f_lasti, line)
     return kept

@@ -46,8 +46,7 @@ class TrainingDisplay(Hook):
         self._artefacts: dict[str, Artefact] = {}
         self._began = self._last_line = time.monotonic()
         self._first_step = 0
-        self._first_names: set[str] | None = None
-        """The names in the row of step 0, until the next row."""
+        self._names: set[str] = set()
         self._evaluated = self._has_ended = False
 
     def on_train_start(self, trainer: Trainer) -> None:
@@ -111,9 +110,9 @@ class TrainingDisplay(Hook):
                 row[name] = value
             elif name == monitor.metric:
                 row.setdefault(name, value)
-        if not self._columns or row.keys() - (self._first_names or row.keys()):
+        if row.keys() - self._names:  # The row of step 0 lacks what hooks record.
+            self._names.update(row)
             self._start_table(list(row), monitor.metric)
-        self._first_names = None if counter.step else set(row)
         cells = [number(row.get(name)).rjust(width) for name, width in self._columns.items()]
         line = Text("  ".join(cells))
         if monitor.improved and monitor.step == counter.step:

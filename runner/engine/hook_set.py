@@ -118,10 +118,6 @@ class Evaluate(Hook):
     def on_due(self, trainer: Trainer) -> None:
         trainer.validate(self.batches)
 
-    def before_first_step(self, trainer: Trainer) -> None:
-        if self.schedule and self.schedule.start == 0 and self.schedule.unit != "never":
-            trainer.validation.run_before_training(self.batches)
-
     def before_dry_run(self) -> None:
         self.batches = 1
 

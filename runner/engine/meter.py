@@ -126,11 +126,6 @@ class Clock:
         if outer:
             self.switch(outer)
 
-    def read(self) -> dict[Phase, float]:
-        if self._phase:
-            self.switch(self._phase)
-        return self.seconds
-
 
 class Meter:
     """The training loss of each step, averaged since the last log and the last evaluation."""
@@ -144,6 +139,7 @@ class Meter:
         self._others: dict[str, Series] = defaultdict(Series)
         self.latest = math.nan
         """The mean loss of the steps last read. Using it doesn't wait for the device."""
+        self.failed_at: int | None = None
         self._steps_read = 0
         self._windows: dict[Window, Totals] = {name: {} for name in get_args(Window)}
 
@@ -159,8 +155,9 @@ class Meter:
             losses = self.loss.drain()
         for offset, (loss, count) in enumerate(losses, start=1):
             if count and not math.isfinite(loss):
+                self.failed_at = self._steps_read + offset
                 raise NonFiniteError(
-                    f"The training loss became {loss} at step {self._steps_read + offset}.\n"
+                    f"The training loss became {loss} at step {self.failed_at}.\n"
                     "Try a lower optimizer.lr or trainer.clip_norm=1, and check the data for NaN."
                 )
         if losses:

@@ -257,7 +257,9 @@ class Trainer:
             self.task.conventions = {**self.task.conventions, "class_axis": axis}
         may_skip = self.precision == "fp16" and not has_fit_step(self.task)
         # Try the loss scale that skipping every step would reach, less a margin for other batches.
-        if may_skip and steps and trial.overflows(FIRST_SCALE * 0.5 ** (min(steps, 40) + 3)):
+        # What fails even at a scale of 0 is no overflow, and is left for a replay to name.
+        least = FIRST_SCALE * 0.5 ** (min(steps or 0, 40) + 3)
+        if may_skip and steps and trial.overflows(least) and not trial.overflows(0):
             refuse_overflow()
 
     def _end(
@@ -276,9 +278,10 @@ class Trainer:
         by_minute = any(hook.schedule and hook.schedule.unit == "minute" for hook in hooks.values())
         same_clock = self.ranks.all_reduce_max(by_minute)[0]
         clock.switch("hooks")
-        for hook in () if counter.step else hooks.values():
-            if isinstance(hook, Evaluate):
-                hook.before_first_step(self)
+        for hook in hooks.values() if self.val_data and not counter.step else ():
+            due = hook.schedule
+            if isinstance(hook, Evaluate) and due and due.start == 0 and due.unit != "never":
+                self.validation.run_before_training(hook.batches)
         while not self.ending:
             clock.switch("hooks")
             if counter.is_first_step_of_epoch:
@@ -438,8 +441,6 @@ class Validation:
         The monitor never sees them, so they can't be the best, stop a run or lower its rate.
         """
         trainer = self._trainer
-        if not self.sets:
-            return
         with ExitStack() as stack:
             for loader in (trainer.train_data, *self.sets.values()):
                 stack.enter_context(loader.keeping_position())

@@ -24,7 +24,7 @@ from runner.config import Composer, Config, compose
 from runner.config.overrides import Overrides
 from runner.config.sources import ConfigDirs
 from runner.display.output import Output
-from runner.display.results import show_result
+from runner.display.results import show_gain, show_result
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn
 from runner.experiment import damage, launch
 from runner.experiment.damage import DamageError
@@ -341,5 +341,6 @@ def _conclude(job: Job, result: Result, output: Output) -> None:
 def _show(output: Output, result: Result, run: SavedRun) -> None:
     unit = "epochs" if run.config.settings.trainer.epochs else "steps"
     show_result(output, result, run.folder.shown, unit)
+    show_gain(output, result, run.record.get("directions", {}))
     if advice := loading_advice(last_timing(run.folder.timing)):
         output.note(advice)

@@ -93,8 +93,7 @@ class Timer(Hook):
 
     def on_train_start(self, trainer: Trainer) -> None:
         self._trainer, counter = trainer, trainer.counter
-        rows = read_timing(self.path) if counter.step else []
-        kept = [row for row in rows if row["step"] <= counter.step]
+        kept = [row for row in read_timing(self.path) if counter.step >= max(1, row["step"])]
         write_timing(self.path, kept, "w")
         self._before = cast(dict[str, float], dict(kept[-1]) if kept else {})
         # If the checkpoint has no line, as in an old run, the counter still knows the duration.
@@ -109,12 +108,12 @@ class Timer(Hook):
 
     def _write(self, trainer: Trainer) -> Timing:
         clock, before = trainer.step.meter.clock, self._before
-        spent = clock.read()
-        phases = {phase: before.get(phase, 0) + spent[phase] for phase in PHASES}
+        clock.switch("hooks")  # Brings its totals up to date.
+        phases = {phase: before.get(phase, 0) + clock.seconds[phase] for phase in PHASES}
         samples = round(before.get("samples", 0) + clock.samples * trainer.ranks.size)
         values = {
             "step": trainer.counter.step,
-            "seconds": before["seconds"] + sum(spent.values()),
+            "seconds": before["seconds"] + sum(clock.seconds.values()),
             "samples": samples,
             "samples_per_second": samples / (phases["loading"] + phases["compute"] or math.inf),
         }

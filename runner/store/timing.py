@@ -1,6 +1,5 @@
 """timing.jsonl: the time that a run has taken by each step. Nothing here imports torch."""
 
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Literal, TypedDict, cast, get_args
 
 from runner.common.files.json_files import to_json
 from runner.common.files.locks import check_claims
-from runner.store.metrics import finite
+from runner.store.metrics import MetricsReader, finite
 
 Phase = Literal["loading", "compute", "evaluation", "hooks"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -31,19 +30,21 @@ class Timing(TypedDict):
     hooks: float
 
 
-def read_timing(path: Path) -> list[Timing]:
+def read_timing(path: Path, last_bytes: int = 0) -> list[Timing]:
     """The readable lines, in the order of their steps. A step may have several."""
-    with suppress(OSError):
-        return _parsed(path.read_bytes().splitlines())
-    return []
+    rows = []
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - last_bytes) if last_bytes else 0)
+        for _, row in MetricsReader(path).rows_in(file.read()):
+            values = (finite(row.get(name)) for name in Timing.__annotations__)
+            if all(value is not None and value >= 0 for value in values):
+                rows.append(cast(Timing, row))
+    return rows
 
 
 def last_timing(path: Path) -> Timing | None:
     """The run's totals, or None if it has none. Only the end of the file is read."""
-    with suppress(OSError, IndexError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-        return _parsed(file)[-1]
-    return None
+    return next(reversed(read_timing(path, _TAIL_BYTES)), None)
 
 
 def write_timing(path: Path, rows: Iterable[Timing], mode: Literal["a", "w"]) -> None:
@@ -64,14 +65,3 @@ def loading_advice(timing: Timing | None) -> str | None:
         f"Loading is the bottleneck: {share:.0%} of the time went to waiting for batches. Raise "
         "loader.workers (your own DataLoader's num_workers), or prepare the samples in advance."
     )
-
-
-def _parsed(lines: Iterable[bytes]) -> list[Timing]:
-    rows = []
-    for line in lines:
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            row = json.loads(line)
-            values = (finite(row[name]) for name in Timing.__annotations__)
-            if all(value is not None and value >= 0 for value in values):
-                rows.append(cast(Timing, row))
-    return rows

@@ -145,3 +145,31 @@ assert not {"torch", "runner.graph"} & set(sys.modules)
     done = subprocess.run(command, input=json.dumps(mlp([4, 2])), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Linear[0]" in done.stdout
+
+
+@pytest.mark.parametrize("width", [80, 120, 200])
+def test_training_shows_the_totals_and_the_commonest_of_a_large_model(width):
+    kinds = [
+        "ReLU",
+        "GELU",
+        "SiLU",
+        "Tanh",
+        "ELU",
+        "SELU",
+        "CELU",
+        "Mish",
+        "Softplus",
+        "Sigmoid",
+        "Softsign",
+        "Hardtanh",
+    ]
+    layers = [getattr(nn, kind)() for kind in [*kinds, *["Softsign"] * 4]]
+    graph = summarize_call(nn.Sequential(nn.Linear(2, 3), *layers), torch.ones(2, 2))
+    texts = []
+    for lines in (25, None):
+        Console(file=(file := io.StringIO()), width=width).print(render_graph(graph, 3, lines))
+        texts.append(file.getvalue())
+    short, whole = texts
+    assert short.count("\n") <= 25 < whole.count("\n") and "hardtanh" not in short
+    assert re.search(r"(?s)Total layers: 18.*softsign +│ operator │ +5", short)
+    assert "9 parameters" in short and "hardtanh" in whole

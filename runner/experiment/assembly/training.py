@@ -29,6 +29,7 @@ from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, RunInfo, Schedule
 from runner.engine.model_mistakes import ModelTrial
 from runner.engine.monitor import Monitor
+from runner.engine.state import TrainerState
 from runner.engine.trainer import Trainer
 from runner.engine.trial import keeping_attributes, try_batch
 from runner.errors import ConfigError, warn
@@ -48,7 +49,7 @@ from runner.hooks import EarlyStop, Evaluate, Log, Summary
 from runner.hooks.summary import graph_of
 from runner.loading import Loader
 from runner.optim.scheduled import ScheduledOptimizer
-from runner.store.migrations import upgraded_runtime
+from runner.store.migrations import predates_checks, upgraded_runtime
 from runner.tasks import Task
 from runner.tasks.inspection import can_evaluate, has_only_fit_step, overrides, validation_model
 
@@ -154,6 +155,12 @@ class Training:
             loader = self.data.loaders["train"]
             trainer.check(loader, settings.facts.total_steps, bool(self.val_sets))
         return trainer
+
+    def fit(self, trainer: Trainer, state: TrainerState | None) -> None:
+        budget = self.config.settings.trainer
+        named = {name.removeprefix("val/"): loader for name, loader in self.val_sets.items()}
+        train, val = self.data.loaders["train"], self.val_sets.get("val", named or None)
+        trainer.fit(train, val, epochs=budget.epochs, steps=budget.steps, resume=state)
 
     def differs_only_in_optimizer(self, config: Config) -> bool:
         """Whether `config` differs from this training's only in numeric optimizer settings."""
@@ -306,7 +313,11 @@ def _build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
         key = f"hooks.{name}"
         match section:
             case sections.EvaluateSettings():
-                hooks[name] = Evaluate(schedule_of(section), section.batches)
+                schedule = schedule_of(section)
+                is_trained = config.settings.init_from or config.settings.model.get("pretrained")
+                if is_trained and section.start is None and not predates_checks(config.edition):
+                    schedule = replace(schedule, start=0)
+                hooks[name] = Evaluate(schedule, section.batches)
             case sections.LogSettings():
                 hooks[name] = Log(schedule_of(section), section.grad_norm)
             case sections.EarlyStopSettings():
