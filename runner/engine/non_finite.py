@@ -53,10 +53,8 @@ class Fault(NamedTuple):
 class Tracer(TorchFunctionMode):
     def __init__(self, model: nn.Module, batches: Sequence[MicroBatch]) -> None:
         super().__init__()
-        self.faults = WeakIdKeyDictionary()
-        """The fault behind each tensor that is not finite."""
-        self.gradient: Fault | None = None
-        """The first fault to reach a parameter's gradient."""
+        self.faults = WeakIdKeyDictionary()  # The fault behind each tensor that is not finite.
+        self.gradient: Fault | None = None  # The first fault to reach a parameter's gradient.
         self._batches, self._batch_of, self._base = batches, WeakIdKeyDictionary(), sys._getframe(1)
         self._layers = {id(each): path or "model" for path, each in model.named_modules()}
         for number, (batch, _) in enumerate(batches):

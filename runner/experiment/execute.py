@@ -104,6 +104,10 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         if brancher:
             state = brancher.start(trainer, state, output)
         result = _fit(trainer, training, state, str(run.folder.path))
+        if keeper and result.status is Status.FAILED:
+            from runner.experiment.replay import add_cause
+
+            add_cause(result, job, training, trainer, output)
         if keeper:
             with suppress(StoreError):  # A broken folder is reported when the result is written.
                 keeper.keep_late_imports(result.steps)
@@ -135,11 +139,8 @@ def _build(job: Job, ranks: Ranks, is_resumed: bool) -> Training:
 
 def _fit(trainer: Trainer, training: Training, state: TrainerState | None, folder: str) -> Result:
     """Run the loop. A failure or an interruption is returned as the result's outcome."""
-    budget = training.config.settings.trainer
-    named = {name.removeprefix("val/"): loader for name, loader in training.val_sets.items()}
-    train, val = training.data.loaders["train"], training.val_sets.get("val", named or None)
     try:
-        trainer.fit(train, val, epochs=budget.epochs, steps=budget.steps, resume=state)
+        training.fit(trainer, state)
     except (Exception, KeyboardInterrupt) as error:
         if is_out_of_memory(error):
             diagnosis.blame_model_if_large(error, trainer)

@@ -85,8 +85,7 @@ class _Replay:
     training: Training
     failed: Trainer
     last: int
-    skips: bool
-    """Whether the failure is that fp16 skips every step. Otherwise a skipped step is no fault."""
+    skips: bool  # Whether fp16 has skipped every step. Otherwise a skipped step is no fault.
 
     def find(self, in_validation: bool) -> Fault | None:
         usual = 5 if is_sweep(self.job.run.folder.path.parent) else 60

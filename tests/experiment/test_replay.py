@@ -90,7 +90,7 @@ def test_nan_in_the_data_is_blamed_on_its_row(project):
 
 
 def test_a_validation_row_is_named_too(project):
-    message = failure(project, "data._target_=own.both", "model.kind=log")
+    message = failure(project, "data._target_=own.both", "model.kind=log", "allow=[all]")
     assert "validation loss" in message and "`log` gave -inf" in message
     assert message.endswith("in the val set, from 0: 17.")
 
