@@ -66,8 +66,8 @@ def add_cause(result: Result, job: Job, training: Training, failed: Trainer, out
         for each in failed.step.optimizers.values():  # Make room for a second model.
             each.optimizer.zero_grad()
             each.optimizer.state.clear()
-        streams = {name: io.StringIO() for name in ("stdin", "stdout", "stderr")}
-        with patch.multiple(sys, breakpointhook=Mock(), **streams):
+        unseen = io.StringIO()  # The user's code has printed and paused once already.
+        with patch.multiple(sys, breakpointhook=Mock(), stdin=unseen, stdout=unseen, stderr=unseen):
             found = _Replay(job, training, failed, step, skips).find("validation loss" in headline)
         if found is None:
             raise RunnerError("it met no operation at fault")
