@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ from runner.experiment.assembly.facts import task_class, with_open_facts, with_t
 from runner.experiment.assembly.training import check_arguments
 from runner.experiment.provenance.record import input_paths
 from runner.loading import Loader
+from runner.loading.mixing import mixed
 from runner.tasks import batches
 
 _MARK = "runner preview"
@@ -51,7 +53,7 @@ def preview(config: Config, count: int, file: str, output: Output) -> dict[str, 
         if loader is None or loader.is_blank:
             raise UserError("There is no training data to show.")
         with closing(loader):
-            rows = [_shown(row, splits, config) for row in islice(_rows(loader), count)]
+            rows = [_shown(row, splits, config) for row in islice(_rows(loader, config), count)]
     for check, message in dict.fromkeys(found):
         if check is None:
             output.note(message)
@@ -78,8 +80,11 @@ def preview(config: Config, count: int, file: str, output: Output) -> dict[str, 
     return {"format": FORMAT, "rows": plain, "sheet": sheet and str(sheet.absolute())}
 
 
-def _rows(loader: Loader) -> Iterator[Batch]:
-    for batch, count in loader.micro_batches(0):
+def _rows(loader: Loader, config: Config) -> Iterator[Batch]:
+    mixup, cutmix = (cast(float, config.settings.task.get(key)) for key in ("mixup", "cutmix"))
+    for step, (batch, count) in enumerate(loader.micro_batches(0)):
+        if mixup or cutmix:
+            batch = mixed((batch, count), mixup, cutmix, loader.options, step, 0)[0].batch
         yield from (_row_of(batch, number, count) for number in range(count))
 
 

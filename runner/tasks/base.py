@@ -134,6 +134,8 @@ class Task:
     evaluate_training = False
     val_model: ValidationModel | None = None
     ignore_index: int | None = None
+    mixup = cutmix = 0.0
+    """The alphas with which the trainer mixes training batches. 0 is off."""
     _on_model_output: Callable[[ModelOutput, Tensor], None] | None = None
     _join_parts: Callable[[NamedTensors], NamedTensors] | None = None
 
@@ -195,7 +197,8 @@ class Task:
 
     def process(self, model: nn.Module, batch: Batch, loss: Loss) -> BatchResult:
         """Call the model on a batch's inputs, and `compare` its output with the target."""
-        inputs, target, weight = batches.unpack(batch)
+        mixed = batch if isinstance(batch, batches.MixedBatch) else None
+        inputs, target, weight = batches.unpack(mixed.batch if mixed else batch)
         if not isinstance(target, Tensor):
             raise batches.unfit_target(target)
         returned = batches.call(model, inputs)
@@ -203,6 +206,11 @@ class Task:
             self._on_model_output(returned, target)
         output, target = self._align(model, batch, batches.main_output(returned), target)
         result = self.compare(output, target, weight, loss)
+        if mixed:
+            other = self.compare(output, *batches.unpack(mixed.other)[1:], loss)
+            first, second = mixed.share * result.count, (1 - mixed.share) * other.count
+            result.count = count = first + second
+            result.loss = (first * result.loss + second * other.loss) / (count + (count == 0))
         result.summed = getattr(loss, "reduction", None) == "sum"
         return result
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,16 @@ _NAMED_INPUTS = {"input_ids", "pixel_values"}
 Flags = dict[tuple[str, str], list[Tensor]]
 """Whether each check failed, by its name and its message."""
 _JOIN_EVERY = 256
+
+
+@dataclass
+class MixedBatch:
+    """A batch under `task.mixup` or `task.cutmix`, which `Task.process` scores on both targets."""
+
+    batch: Batch
+    other: Batch
+    share: Tensor
+    """How much `batch`'s target counts against `other`'s."""
 
 
 def unpack(batch: Batch) -> tuple[Batch, Batch, Tensor | None]:

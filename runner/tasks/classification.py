@@ -34,6 +34,7 @@ class Classification(Task):
             lack; where two would do, it must be given.
         shift_labels: Whether each position is scored on the next one's label. By default, only
             if a batch's `labels` are its `input_ids`, as causal models of transformers take them.
+        mixup, cutmix: The alpha of each. With both, each training batch gets one of them.
     """
 
     targets: ClassVar[str] = Targets.CLASS
@@ -55,12 +56,19 @@ class Classification(Task):
         ignore_index: int | None = None,
         class_axis: int | None = None,
         shift_labels: bool | None = None,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
     ) -> None:
         super().__init__(loss, val_loss, evaluate_training, ema, val_model, ignore_index)
         if class_axis is not None:
             self.class_axis = class_axis
         if shift_labels is not None:
             self.shift_labels = shift_labels
+        for name, alpha in (("mixup", mixup), ("cutmix", cutmix)):
+            if alpha and not (type(alpha) in (int, float) and alpha > 0):
+                raise ConfigError(f"task.{name} is an alpha above 0, such as 0.8, not {alpha!r}.")
+            if alpha:
+                setattr(self, name, alpha)
 
     def _record_inferred(self, name: str, value: int) -> None:
         if self.conventions.get(name) != value:

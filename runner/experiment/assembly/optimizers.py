@@ -27,6 +27,8 @@ from runner.store.snapshot import Snapshot
 from runner.tasks import Task
 
 _Weights = dict[str, nn.Parameter]
+_Held = set[nn.Parameter]
+_Groups = list[tuple[list[nn.Parameter], dict[str, object]]]
 
 
 class OptimizerSection(NamedTuple):
@@ -72,6 +74,10 @@ def build_optimizers(
             node = _with_budget(config, section.scheduler_key, section.scheduler)
             unit = cast(str | None, node.pop("unit", None))
             scheduler = _build_scheduler(builder, section.scheduler_key, node, optimizer)
+        rates = {group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups}
+        if len(rates) == 1 and section.optimizer.get("layer_decay") not in (None, 1):
+            cause = "the model has one layer, or the optimizer or scheduler sets all the rates"
+            findings.fail("unused_setting", f"{section.key}.layer_decay has no effect: {cause}.")
         built[name] = ScheduledOptimizer(optimizer, scheduler, unit, section.clip_norm)
         built[name].share, built[name].places = set(weights.values()), places
         if schedule := built[name].schedule:
@@ -154,11 +160,19 @@ def _build_optimizer(
     """The optimizer, and the group that each frozen parameter would join once it is thawed."""
     key, node = section.key, dict(section.optimizer)
     groups, target = node.pop("groups", None), cast(Factory, builder.target(key, node))
-    parameters: Sequence[object] = [each for each in weights.values() if each.requires_grad]
-    places: Places = {}
-    if groups:
-        parameters, places = _groups(builder, key, groups, target, weights)
+    decay = cast(float | None, node.pop("layer_decay", None))
     factory, settings = fastest(target, model, builder.keywords(key, node, target))
+    # Weights that `unfreeze_at` will thaw are held from the start, and skipped without a gradient.
+    thaws = builder.config.settings.unfreeze_at is not None
+    held = {w for w in weights.values() if w.requires_grad or (thaws and w.is_floating_point())}
+    parameters: Sequence[object] = [each for each in weights.values() if each in held]
+    places: Places = {}
+    if groups or decay:
+        built, places = _groups(builder, key, groups or {}, target, weights, held)
+        if decay:
+            built = _by_layer(built, weights, model, decay, settings.get("lr"), key)
+        places |= {weight: number for number, (taken, _) in enumerate(built) for weight in taken}
+        parameters = [{"params": [w for w in taken if w in held], **own} for taken, own in built]
     for name, value in settings.items():  # A class named in text, like SAM's base_optimizer.
         if isinstance(value, str) and value.startswith("torch.optim."):
             settings[name] = locate(value, f"{key}.{name}")
@@ -173,13 +187,13 @@ def _build_optimizer(
 
 
 def _groups(
-    builder: Builder, owner: str, groups: object, target: Factory, weights: _Weights
-) -> tuple[list[dict[str, object]], Places]:
+    builder: Builder, owner: str, groups: object, target: Factory, weights: _Weights, held: _Held
+) -> tuple[_Groups, Places]:
     """The parameter groups. Unmatched parameters come first, since that group's `lr` is logged."""
     if not isinstance(groups, dict | list):
         raise ConfigError(f"{owner}.groups maps names to groups, as in head: {{match: 'head.*'}}.")
     left, known = dict(weights), [*parameters_of(target)[0], "match"]
-    built: list[tuple[list[nn.Parameter], dict[str, object]]] = []
+    built: _Groups = []
     for name, group in groups.items() if isinstance(groups, dict) else enumerate(groups):
         key = f"{owner}.groups.{name}"
         if not isinstance(group, dict):
@@ -194,12 +208,28 @@ def _groups(
             raise ConfigError(f"{key} is empty: earlier groups took all that it matches.")
         built.append((taken, builder.keywords(key, settings, target)))
     places: Places = {None: None}
-    if any(weight.requires_grad for weight in left.values()):
+    if not held.isdisjoint(left.values()):
         built.insert(0, (list(left.values()), {}))
         places[None] = 0
-    places |= {weight: number for number, (taken, _) in enumerate(built) for weight in taken}
-    trained = [{"params": [w for w in taken if w.requires_grad], **own} for taken, own in built]
-    return trained, places
+    return built, places
+
+
+def _by_layer(
+    groups: _Groups, weights: _Weights, model: nn.Module, decay: float, lr: object, key: str
+) -> _Groups:
+    """Each group as one for each of the model's `layer_ids`, from the head down."""
+    ids, cut = cast(Mapping[str, int], model.layer_ids), _Groups()
+    top = max(ids.values())
+    depths = {weight: top - ids.get(name, top) for name, weight in weights.items()}
+    for taken, own in groups:
+        if not isinstance(rate := own.get("lr", lr), int | float):
+            raise ConfigError(f"{key}.layer_decay needs {key}.lr.")
+        for depth in sorted({depths[weight] for weight in taken}):
+            cut.append(
+                ([w for w in taken if depths[w] == depth], own | {"lr": rate * decay**depth})
+            )
+    findings.decide(f"Over {top + 1} layers, the rate falls to {decay**top:.3g} times the head's.")
+    return cut
 
 
 def _matched(match: object, names: list[str], owner: str) -> set[str]:
