@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from runner.common.tensors import rng
 from runner.common.tensors.devices import to_device
 from runner.common.tensors.torch_compat import stop_workers
 from runner.common.types import Data, StateDict
-from runner.data.array_data import as_arrays
+from runner.data.array_data import ArrayData, as_arrays
 from runner.data.leaks import split_mix
 from runner.errors import DataError
 from runner.loading.base import Loader, LoadOptions, MicroBatch, Steps, on_device, own_part
@@ -106,17 +107,29 @@ class ArrayLoader(IndexedLoader):
         self.is_scaled = data.is_scaled
         self._resident = device.type == "cpu" or (
             all(isinstance(field, Tensor) and _is_dense(field) for field in data.fields)
+            and not data.stays_on_host
             and _fits_on(device, round(data.row_bytes * len(data)))
         )
-        if self._resident and device.type != "cpu":
+        if (self._resident or data.stays_on_host) and device.type != "cpu":
             self._served = data.to(device)
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         self._start_epoch(epoch, start)
         if self.options.may_change and self.data is not self.dataset:
             self._place_arrays()
+        if self.options.workers and self.data.stays_on_host:
+            return on_device(self._from_workers(epoch, start), self.options.device)
         batches = self._gather(epoch, start)
         return batches if self._resident else on_device(batches, self.options.device)
+
+    def _from_workers(self, epoch: int, start: int) -> Iterator[MicroBatch]:
+        parts = list(self.own_indices(self.order(epoch), start))
+        taker = _Taker(self.data, parts, self._noise(epoch))
+        loading = start_workers(worker_pool(taker, self.options))
+        try:
+            yield from loading
+        finally:
+            stop_workers(loading)
 
     def _gather(self, epoch: int, start: int) -> Iterator[MicroBatch]:
         data, size = self._served, self.options.batch_size
@@ -281,6 +294,22 @@ class _Fetcher(Dataset[MicroBatch]):
         if self._fetches_batches:
             return self.collate(self.dataset.__getitems__(indices)), rows
         return self.collate([self.dataset[index] for index in indices]), rows
+
+
+@dataclass
+class _Taker(Dataset[MicroBatch]):
+    """An epoch's batches of arrays, for workers to augment."""
+
+    data: ArrayData
+    parts: list[tuple[Tensor, int]]
+    noise: Tensor | None
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __getitem__(self, number: int) -> MicroBatch:
+        indices, rows = self.parts[number]
+        return self.data.take(indices, None if self.noise is None else self.noise[indices]), rows
 
 
 class _Requests:

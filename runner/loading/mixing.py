@@ -12,14 +12,20 @@ from runner.tasks.batches import MixedBatch, unpack
 
 
 def mixed(
-    part: MicroBatch, mixup: float, cutmix: float, options: LoadOptions, *key: int
+    parts: list[MicroBatch], mixup: float, cutmix: float, options: LoadOptions, step: int
+) -> list[MicroBatch]:
+    """A step's batches, each mixed by one of these alphas. Draws follow the seed and `step`."""
+    random = np.random.default_rng(rng.derive_seed(options.seed, "mix", step))
+    return [_mixed(part, mixup, cutmix, options, random) for part in parts]
+
+
+def _mixed(
+    part: MicroBatch, mixup: float, cutmix: float, options: LoadOptions, random: np.random.Generator
 ) -> MicroBatch:
-    """Mix by one of these alphas, with draws that depend only on the seed and the batch's `key`."""
     (inputs, target, weight), rows, found = unpack(part[0]), part[1], list[Tensor]()
     map_tensors(inputs, found.append)
     if len(found) != 1 or not found[0].is_floating_point() or (cutmix and found[0].dim() != 4):
         raise DataError("task.mixup takes one float input, and task.cutmix images (N, C, H, W).")
-    random = np.random.default_rng(rng.derive_seed(options.seed, "mix", *key))
     cuts = not mixup or (cutmix and random.random() < 0.5)
     share = random.beta(*[cutmix if cuts else mixup] * 2)
     x, own = found[0], (target,) if weight is None else (target, weight)

@@ -20,12 +20,7 @@ from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.arrays.files import ArrayFiles, blocks
 from runner.data.arrays.targets import class_ids
-from runner.data.preprocessing import (
-    Description,
-    Inputs,
-    Preprocessing,
-    from_fields,
-)
+from runner.data.preprocessing import Description, Inputs, Preprocessing, from_fields
 from runner.data.shown import ShownRow
 from runner.data.splits import SPLITS, Origins, SplitOptions, SplitPlan, Splits
 from runner.domains.vision.augment import Steps, augmented, checked_steps
@@ -33,12 +28,7 @@ from runner.domains.vision.folders import Collection, labelled_collection, scan,
 from runner.domains.vision.idx import find_idx, is_idx, read_idx, read_pair
 from runner.domains.vision.models import from_timm
 from runner.domains.vision.own_transform import OwnTransform
-from runner.domains.vision.pixels import (
-    ImageFiles,
-    ImageFormat,
-    as_image,
-    name_unreadable,
-)
+from runner.domains.vision.pixels import ImageFiles, ImageFormat, as_image, name_unreadable
 from runner.domains.vision.transforms import Normalise, PerChannel, crop_and_flip, per_channel
 from runner.errors import ConfigError, DataError, warn
 from runner.integrations.hf import processors
