@@ -152,3 +152,24 @@ def test_ink_on_a_clear_ground_stays(photos, inks, ground):
         reopened = ImagePreprocessing.from_description(reader.describe())
         column = next(reopened.inputs(file, 1)).values[0, 0, :3, 0] * 255
         assert column.round().tolist() == [level, *inks]
+
+
+RECIPE = ["data=images", "data.path=photos", "data.size=16", "model=cnn", "loader.batch_size=5"]
+RECIPE += ["data.augment=[resized_crop,flip,trivial,erase]", "task.mixup=0.8", "task.cutmix=1"]
+RECIPE += ["optimizer=sgd", "optimizer.layer_decay=0.75", "freeze=[features]", "unfreeze_at=1"]
+RECIPE += ["trainer.steps=10"]
+
+
+@pytest.mark.slow
+def test_the_recipe_resumes_and_is_the_same_in_workers_and_two_processes(photos, project):
+    project.run("train", *RECIPE, "run.dir=whole")
+    project.run("train", *RECIPE, "run.dir=parts", "trainer.steps=6", "loader.workers=2")
+    project.run("resume", "parts", "trainer.steps=10")
+    assert project.weights("parts") == project.weights("whole")
+    project.run("train", *RECIPE, "run.dir=two", "trainer.devices=2")
+    for name, values in project.weights("two").items():
+        pair = (np.frombuffer(each, "f4") for each in (values, project.weights("whole")[name]))
+        np.testing.assert_allclose(*pair, atol=1e-5)
+    assert "0.jpg" in project.run("predict", "whole", "photos/a/0.jpg").stdout
+    project.run("preview", *RECIPE, "-o", "sheet.png")
+    assert (project.path / "sheet.png").exists()
