@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from runner.common.tensors import rng
-from runner.common.tensors.containers import map_tensors
+from runner.common.tensors.devices import map_tensors
 from runner.errors import DataError
 from runner.loading.base import LoadOptions, MicroBatch
 from runner.tasks.batches import MixedBatch, unpack

@@ -6,7 +6,7 @@ from torch import Tensor, nn, numel
 from torch.overrides import TorchFunctionMode
 
 from runner.common import findings
-from runner.common.tensors.containers import map_tensors
+from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch
 from runner.config import Config
 from runner.engine.evaluation import evaluating

@@ -225,9 +225,8 @@ def _by_layer(
         if not isinstance(rate := own.get("lr", lr), int | float):
             raise ConfigError(f"{key}.layer_decay needs {key}.lr.")
         for depth in sorted({depths[weight] for weight in taken}):
-            cut.append(
-                ([w for w in taken if depths[w] == depth], own | {"lr": rate * decay**depth})
-            )
+            layer = [weight for weight in taken if depths[weight] == depth]
+            cut.append((layer, own | {"lr": rate * decay**depth}))
     findings.decide(f"Over {top + 1} layers, the rate falls to {decay**top:.3g} times the head's.")
     return cut
 
