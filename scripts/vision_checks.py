@@ -140,7 +140,10 @@ PADDED = [alb.LongestMaxSize(64), alb.PadIfNeeded(64, 64)]
     [
         (v1.Compose([v1.RandomResizedCrop(64), JITTER, *TO_FLOATS, v1.RandomErasing()]), CROPPED),
         (v1.Compose([v1.Resize((64, 64)), v1.RandomRotation(30), *TO_FLOATS]), STRETCHED),
-        (v1.Compose([v1.Resize(73), v1.RandomCrop(64), v1.RandAugment(), *TO_FLOATS]), CROPPED),
+        (
+            v1.Compose([v1.Resize(73), v1.RandomCrop(64), v1.RandAugment(), *TO_FLOATS]),
+            {"crop_fraction": 0.875},
+        ),
         (v2.Compose([v2.RandomResizedCrop(64), v2.TrivialAugmentWide(), *V2_FLOATS]), CROPPED),
         (
             v2.Compose([v2.RandomResizedCrop(64), v2.AutoAugment(), v2.ToImage()]),

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import cast
 
 import numpy as np
 import torch
@@ -78,11 +79,11 @@ class OwnTransform:
         own: dict[str, object] = {"size": list(shape[:2]), "channels": channels}
         if self.resizes:
             shape = (*found.photo_size(side, 2 * side), channels)
-            resize = self._find_resize(shape)
-            # With masks, validation must cover the whole image, however training crops it.
+            resize, kept = self._find_resize(shape)
             own["resize"] = resize = form.resize if self.has_masks else resize
-            if resize != form.resize:
-                found = replace(found, resize=resize, crop_fraction=1.0)
+            kept = (kept or form.crop_fraction) if resize == "crop" else 1.0
+            own["crop_fraction"] = kept = cast(float, given.get("crop_fraction", kept))
+            found = replace(found, resize=resize, crop_fraction=kept)
         if scaling := self._find_scaling(shape, given):
             own["mean"], own["std"] = mean, std = scaling
         self._check_draws(shape)
@@ -90,7 +91,9 @@ class OwnTransform:
             if (other := given.get(key, value)) != value and not _is_close(other, value):
                 _mismatch(f"has {key}={value}, but data.{key} is {other}. Leave that out.")
         settings = ", ".join(f"{key}={value}" for key, value in own.items())
-        findings.decide(f"To match data.transform, validation and predict use {settings}.")
+        findings.decide(
+            f"Only training calls data.transform. To match it, the rest has {settings}."
+        )
         return found, mean, std
 
     def _first_output(self, channels: int, side: int) -> tuple[int, ...]:
@@ -140,19 +143,23 @@ class OwnTransform:
         if not np.array_equal(self._draws(shape, noise, 8), self._draws(shape, noise, 8)):
             _mismatch("differs for the same seed. Draw from torch's or NumPy's global generator.")
 
-    def _find_resize(self, shape: Shape) -> str:
-        """How the transform fits a wide image, told by how many waves of a pattern it keeps."""
+    def _find_resize(self, shape: Shape) -> tuple[str, float | None]:
+        """How the transform fits a wide image, and the share of its height if that is fixed.
+
+        Both show in how many waves of a pattern it keeps.
+        """
         down, across = (np.sin(np.linspace(0, 2 * np.pi * _WAVES, n)) for n in shape[:2])
         planes = self._draws(shape, 128 + 50 * (down[:, None] + across)[..., None]).mean(3)
-        spectra = (abs(np.fft.rfft(each)).mean(1) for each in (planes.swapaxes(1, 2), planes))
-        # The weights keep the edges of any padding from passing for the longest wave.
-        tall, wide = ((s * np.arange(s.shape[1]) ** 0.5).argmax(1).clip(1) for s in spectra)
+        tall, wide = _waves(planes.swapaxes(1, 2)), _waves(planes)
         kept, as_is = np.median(wide / tall), self.shape[1] / self.shape[0] / 2
         if abs(np.log(kept)) + 0.1 < abs(np.log(kept / as_is)):
-            return "stretch"
-        if max(tall.max(), wide.max()) < 0.6 * _WAVES:
+            return "stretch", None
+        if max(tall.max(), wide.max()) < 0.6:
             _mismatch("shows only small parts, and validation whole images. Resize, then crop.")
-        return "pad" if np.median(tall) > 1.5 * _WAVES else "crop"
+        is_fixed = (tall == (usual := np.median(tall))).mean() > 0.5 and usual > 0.1
+        return "pad" if usual > 1.5 else "crop", min(
+            1.0, round(float(usual), 3)
+        ) if is_fixed else None
 
     def _draws(self, shape: Shape, pixels: np.ndarray | int, count: int = 32) -> np.ndarray:
         image = np.full(shape, pixels).astype(np.uint8)
@@ -172,6 +179,14 @@ class OwnTransform:
 
             mask = Mask(mask)
         return self.call(taken, mask)  # type: ignore[return-value]
+
+
+def _waves(planes: np.ndarray) -> np.ndarray:
+    """The share of the pattern's waves that each plane's rows have, to 1/96."""
+    rows = planes[:, :: planes.shape[1] // 16 + 1]
+    spectra = abs(np.fft.rfft(rows - rows.mean(2, keepdims=True), 8 * rows.shape[2])).mean(1)
+    # The weights keep the edges of any padding from passing for the longest wave.
+    return (spectra * np.arange(spectra.shape[1]) ** 0.5).argmax(1).clip(1) / (8 * _WAVES)
 
 
 def _is_close(given: object, found: object) -> bool:
