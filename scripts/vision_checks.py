@@ -61,7 +61,9 @@ def test_the_recipe_resumes_predicts_and_exports_without_the_hub(monkeypatch):
     words += ["optimizer.layer_decay=0.75", "freeze=[conv1,bn1,layer*]", "unfreeze_at=1"]
     runner.train([*words, "trainer.epochs=2", "run.dir=whole"], quiet=True)
     runner.train([*words, "trainer.epochs=1", "run.dir=run"], quiet=True)
-    command("predict", "run", "photos/a/0.jpg")  # While the frozen weights are the hub's.
+    command(
+        "predict", "run", "photos/a/0.jpg", "-o", "labels.csv"
+    )  # While the frozen weights are the hub's.
     command("resume", "run", "trainer.epochs=2")
     whole, resumed = (load_file(f"{run}/weights/last.safetensors") for run in ("whole", "run"))
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)

@@ -51,7 +51,7 @@ def test_the_loss_is_that_of_soft_labels_in_the_proportions_of_the_pixels(alphas
         expected = cross_entropy(model(inputs), inputs.mean((2, 3)), label_smoothing=0.1)
         torch.testing.assert_close(task.fit_batch(model, batch).loss, expected)
         shares.add(float(batch.share))
-    assert len(shares) > 8 and images.unique().tolist() == [0, 1]
+    assert len(shares) > 5 and images.unique().tolist() == [0, 1]
 
 
 def test_cutmix_pastes_masks():

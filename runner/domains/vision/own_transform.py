@@ -26,7 +26,7 @@ from runner.loading.dataset_state import fork_with, held_generators, reseed
 Images = list[np.ndarray]
 Masks = list[np.ndarray | None]
 Shape = tuple[int, ...]
-_WAVES = 12
+_WAVES = 8
 _ONLY_TRAINING = "but validation and predict don't call it"
 
 
@@ -80,6 +80,7 @@ class OwnTransform:
         if self.resizes:
             shape = (*found.photo_size(side, 2 * side), channels)
             resize, kept = self._find_resize(shape)
+            # With masks, validation must cover the whole image, however training crops it.
             own["resize"] = resize = form.resize if self.has_masks else resize
             kept = (kept or form.crop_fraction) if resize == "crop" else 1.0
             own["crop_fraction"] = kept = cast(float, given.get("crop_fraction", kept))
@@ -182,11 +183,11 @@ class OwnTransform:
 
 
 def _waves(planes: np.ndarray) -> np.ndarray:
-    """The share of the pattern's waves that each plane's rows have, to 1/96."""
+    """The share of the pattern's waves that each plane's rows have, to 1/64."""
     rows = planes[:, :: planes.shape[1] // 16 + 1]
     spectra = abs(np.fft.rfft(rows - rows.mean(2, keepdims=True), 8 * rows.shape[2])).mean(1)
     # The weights keep the edges of any padding from passing for the longest wave.
-    return (spectra * np.arange(spectra.shape[1]) ** 0.5).argmax(1).clip(1) / (8 * _WAVES)
+    return (spectra * np.arange(spectra.shape[1]) ** 0.75).argmax(1).clip(1) / (8 * _WAVES)
 
 
 def _is_close(given: object, found: object) -> bool:

@@ -107,6 +107,7 @@ def normalised(image):
         (lambda x: normalised(x.resize((40, 32))), {"size": [32, 40], "resize": "stretch"}),
         (lambda x: normalised(ImageOps.fit(x, (40, 40))), {"mean": MEAN, "std": STD}),
         (lambda x: flip(ImageOps.pad(x, (64, 64))), {"resize": "pad"}),
+        (lambda x: flip(x.resize((96, 48)).crop((30, 6, 66, 42))), {"crop_fraction": 0.75}),
     ],
 )
 def test_validation_and_predict_follow_a_users_transform(photos, transform, expected):
@@ -170,6 +171,7 @@ def test_the_recipe_resumes_and_is_the_same_in_workers_and_two_processes(photos,
     for name, values in project.weights("two").items():
         pair = (np.frombuffer(each, "f4") for each in (values, project.weights("whole")[name]))
         np.testing.assert_allclose(*pair, atol=1e-5)
-    assert "0.jpg" in project.run("predict", "whole", "photos/a/0.jpg").stdout
+    project.run("predict", "whole", "photos/a/0.jpg", "-o", "labels.csv")
+    assert "0.jpg," in (project.path / "labels.csv").read_text()
     project.run("preview", *RECIPE, "-o", "sheet.png")
     assert (project.path / "sheet.png").exists()
