@@ -84,7 +84,7 @@ def _rows(loader: Loader, config: Config) -> Iterator[Batch]:
     mixup, cutmix = (cast(float, config.settings.task.get(key)) for key in ("mixup", "cutmix"))
     for step, (batch, count) in enumerate(loader.micro_batches(0)):
         if mixup or cutmix:
-            batch = mixed([(batch, count)], mixup, cutmix, loader.options, step)[0][0].batch
+            batch = mixed((batch, count), mixup, cutmix, loader.options, step, 0)[0].batch
         yield from (_row_of(batch, number, count) for number in range(count))
 
 

@@ -125,7 +125,7 @@ class ArrayLoader(IndexedLoader):
     def _from_workers(self, epoch: int, start: int) -> Iterator[MicroBatch]:
         parts = list(self.own_indices(self.order(epoch), start))
         taker = _Taker(self.data, parts, self._noise(epoch))
-        loading = start_workers(worker_pool(taker, self.options))
+        loading = start_workers(worker_pool(taker, self.options, range(len(parts))))
         try:
             yield from loading
         finally:
@@ -303,9 +303,6 @@ class _Taker(Dataset[MicroBatch]):
     data: ArrayData
     parts: list[tuple[Tensor, int]]
     noise: Tensor | None
-
-    def __len__(self) -> int:
-        return len(self.parts)
 
     def __getitem__(self, number: int) -> MicroBatch:
         indices, rows = self.parts[number]

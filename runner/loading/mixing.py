@@ -12,16 +12,10 @@ from runner.tasks.batches import MixedBatch, unpack
 
 
 def mixed(
-    parts: list[MicroBatch], mixup: float, cutmix: float, options: LoadOptions, step: int
-) -> list[MicroBatch]:
-    """A step's batches, each mixed by one of these alphas. Draws follow the seed and `step`."""
-    random = np.random.default_rng(rng.derive_seed(options.seed, "mix", step))
-    return [_mixed(part, mixup, cutmix, options, random) for part in parts]
-
-
-def _mixed(
-    part: MicroBatch, mixup: float, cutmix: float, options: LoadOptions, random: np.random.Generator
+    part: MicroBatch, mixup: float, cutmix: float, options: LoadOptions, *key: int
 ) -> MicroBatch:
+    """Mix by one of these alphas, with draws that depend only on the seed and the batch's `key`."""
+    random = np.random.default_rng(rng.derive_seed(options.seed, "mix", *key))
     (inputs, target, weight), rows, found = unpack(part[0]), part[1], list[Tensor]()
     map_tensors(inputs, found.append)
     if len(found) != 1 or not found[0].is_floating_point() or (cutmix and found[0].dim() != 4):

@@ -64,11 +64,10 @@ class Classification(Task):
             self.class_axis = class_axis
         if shift_labels is not None:
             self.shift_labels = shift_labels
-        for name, alpha in (("mixup", mixup), ("cutmix", cutmix)):
-            if alpha and not (type(alpha) in (int, float) and alpha > 0):
-                raise ConfigError(f"task.{name} is an alpha above 0, such as 0.8, not {alpha!r}.")
-            if alpha:
-                setattr(self, name, alpha)
+        if any(a and not (type(a) in (int, float) and a > 0) for a in (mixup, cutmix)):
+            raise ConfigError("task.mixup and task.cutmix are alphas above 0, such as 0.8.")
+        if mixup or cutmix:
+            self.mixup, self.cutmix = mixup, cutmix
 
     def _record_inferred(self, name: str, value: int) -> None:
         if self.conventions.get(name) != value:

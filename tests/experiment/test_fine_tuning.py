@@ -46,7 +46,7 @@ def test_the_loss_is_that_of_soft_labels_in_the_proportions_of_the_pixels(alphas
     model = nn.Sequential(nn.Flatten(), nn.Linear(240, 5))
     task, shares = Classification(nn.CrossEntropyLoss(label_smoothing=0.1)), set()
     for step in range(20):
-        [(batch, _)] = mixed([((images, labels), 5)], *alphas, LoadOptions(), step)
+        batch, _ = mixed(((images, labels), 5), *alphas, LoadOptions(), step)
         inputs = batch.batch[0]
         expected = cross_entropy(model(inputs), inputs.mean((2, 3)), label_smoothing=0.1)
         torch.testing.assert_close(task.fit_batch(model, batch).loss, expected)
@@ -56,7 +56,7 @@ def test_the_loss_is_that_of_soft_labels_in_the_proportions_of_the_pixels(alphas
 
 def test_cutmix_pastes_masks():
     masks = torch.arange(4)[:, None, None].expand(4, 9, 9).contiguous()
-    [(batch, _)] = mixed([((masks[:, None].float(), masks), 4)], 0, 50.0, LoadOptions(), 0)
+    batch, _ = mixed(((masks[:, None].float(), masks), 4), 0, 50.0, LoadOptions(), 0)
     assert torch.equal(batch.batch[0][:, 0], batch.batch[1]) and batch.share == 1
     assert not torch.equal(batch.batch[1], masks)
 

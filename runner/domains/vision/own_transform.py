@@ -12,10 +12,12 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from runner.common import findings
 from runner.common.tensors import rng
+from runner.common.types import Sample
 from runner.config.imports import locate
 from runner.data.preprocessing import Arguments
 from runner.domains.vision.pixels import ImageFormat, as_image
@@ -40,7 +42,7 @@ class OwnTransform:
         found = locate(given, "data.transform") if isinstance(given, str) else given
         if not callable(found) or isinstance(found, type):
             raise ConfigError(f"data.transform must be a function of an image, not {found!r}.")
-        self.call: Callable[..., object] = found
+        self.call: Callable[..., Sample] = found
         self.libraries = {kind.__module__.partition(".")[0] for kind in type(found).__mro__}
         self.has_masks, self.takes_tensors, self.shape = has_masks, False, tuple[int, ...]()
         self._scale, self._shift = np.ones(1, np.float32), np.zeros(1, np.float32)
@@ -58,8 +60,7 @@ class OwnTransform:
                 x = x.transpose(1, 2, 0) if isinstance(output, Tensor) or x.shape[2] > 3 else x
                 if self.shape and x.shape != self.shape:
                     raise ConfigError(f"data.transform gave shapes {self.shape} and {x.shape}.")
-                is_bytes = x.dtype == np.uint8
-                outputs.append(x if is_bytes else x.astype(np.float32) * self._scale + self._shift)
+                outputs.append(x if x.dtype == "u1" else x.astype("f4") * self._scale + self._shift)
                 moved.append(None if mask is None else np.asarray(own).astype(mask.dtype))
         return outputs, moved
 
@@ -70,13 +71,13 @@ class OwnTransform:
 
         `side` is the usual shorter side of the files, and `given` has the user's `data` settings.
         """
-        first = self._first_output(form.channels, side)
-        height, width, channels = self._draws((4 * side, 2 * side, first[2]), 0, 1)[0].shape
+        first = self._first_output(form.channels, side := min(side, 1024))
+        height, width, channels = self._draws((2 * side, 2 * side, first[2]), 0, 1)[0].shape
         self.resizes = first == (height, width, channels)
         found = replace(form, channels=channels)
         found = replace(found, height=height, width=width) if self.resizes else found
         self.shape = shape = (found.height, found.width, channels)
-        own: dict[str, object] = {"size": list(shape[:2]), "channels": channels}
+        own: dict[str, ArrayLike] = {"size": list(shape[:2]), "channels": channels}
         if self.resizes:
             shape = (*found.photo_size(side, 2 * side), channels)
             resize, kept = self._find_resize(shape)
@@ -89,12 +90,11 @@ class OwnTransform:
             own["mean"], own["std"] = mean, std = scaling
         self._check_draws(shape)
         for key, value in own.items():
-            if (other := given.get(key, value)) != value and not _is_close(other, value):
-                _mismatch(f"has {key}={value}, but data.{key} is {other}. Leave that out.")
+            other = np.array(given.get(key, value))
+            if other != value if key == "resize" else not np.allclose(other, value, atol=2e-3):
+                _mismatch(f"has {key}={value}, but data.{key} is {given[key]}. Leave that out.")
         settings = ", ".join(f"{key}={value}" for key, value in own.items())
-        findings.decide(
-            f"Only training calls data.transform. To match it, the rest has {settings}."
-        )
+        findings.decide(f"Only training calls data.transform. All else matches it by {settings}.")
         return found, mean, std
 
     def _first_output(self, channels: int, side: int) -> tuple[int, ...]:
@@ -102,7 +102,7 @@ class OwnTransform:
         errors = []
         for count, self.takes_tensors in product((channels, 3), (False, True)):
             try:
-                return self._draws((side, 2 * side, count), 0)[0].shape
+                return self._draws((side, side, count), 0, 12)[0].shape
             except Exception as error:  # The user's code may raise anything for a wrong input.
                 errors.append(error)
         message = f"data.transform fails on a PIL image, and on a tensor of bytes: {errors[0]!r}"
@@ -145,10 +145,7 @@ class OwnTransform:
             _mismatch("differs for the same seed. Draw from torch's or NumPy's global generator.")
 
     def _find_resize(self, shape: Shape) -> tuple[str, float | None]:
-        """How the transform fits a wide image, and the share of its height if that is fixed.
-
-        Both show in how many waves of a pattern it keeps.
-        """
+        """How a wide image is fitted, and any fixed share of its height, by the waves kept."""
         down, across = (np.sin(np.linspace(0, 2 * np.pi * _WAVES, n)) for n in shape[:2])
         planes = self._draws(shape, 128 + 50 * (down[:, None] + across)[..., None]).mean(3)
         tall, wide = _waves(planes.swapaxes(1, 2)), _waves(planes)
@@ -157,20 +154,17 @@ class OwnTransform:
             return "stretch", None
         if max(tall.max(), wide.max()) < 0.6:
             _mismatch("shows only small parts, and validation whole images. Resize, then crop.")
-        is_fixed = (tall == (usual := np.median(tall))).mean() > 0.5 and usual > 0.1
-        return "pad" if usual > 1.5 else "crop", min(
-            1.0, round(float(usual), 3)
-        ) if is_fixed else None
+        is_fixed = (tall == (usual := float(np.median(tall)))).mean() > 0.5 and 0.1 < usual <= 1
+        return "pad" if usual > 1.5 else "crop", usual if is_fixed else None
 
     def _draws(self, shape: Shape, pixels: np.ndarray | int, count: int = 32) -> np.ndarray:
-        image = np.full(shape, pixels).astype(np.uint8)
+        image = np.broadcast_to(pixels, shape).astype(np.uint8)
         mask = np.zeros(shape[:2], np.int16) if self.has_masks else None
         return np.stack(self.apply([image] * count, [mask] * count, range(count))[0])
 
     def _called(self, image: np.ndarray, mask: np.ndarray | None) -> tuple[object, object]:
         if "albumentations" in self.libraries:
             named = self.call(image=image, **({} if mask is None else {"mask": mask}))
-            assert isinstance(named, dict)
             return named["image"], named.get("mask")
         taken = torch.from_numpy(image).permute(2, 0, 1) if self.takes_tensors else as_image(image)
         if mask is None:
@@ -179,7 +173,7 @@ class OwnTransform:
             from torchvision.tv_tensors import Mask
 
             mask = Mask(mask)
-        return self.call(taken, mask)  # type: ignore[return-value]
+        return self.call(taken, mask)
 
 
 def _waves(planes: np.ndarray) -> np.ndarray:
@@ -188,11 +182,6 @@ def _waves(planes: np.ndarray) -> np.ndarray:
     spectra = abs(np.fft.rfft(rows - rows.mean(2, keepdims=True), 8 * rows.shape[2])).mean(1)
     # The weights keep the edges of any padding from passing for the longest wave.
     return (spectra * np.arange(spectra.shape[1]) ** 0.75).argmax(1).clip(1) / (8 * _WAVES)
-
-
-def _is_close(given: object, found: object) -> bool:
-    spread = np.resize(np.array(given), np.shape(np.array(found)))
-    return not isinstance(found, str) and np.allclose(spread, np.array(found), atol=2e-3)
 
 
 def _mismatch(problem: str) -> None:

@@ -276,14 +276,11 @@ def _read_deep_grey(image: Image.Image) -> np.ndarray:
 
 
 def _file_digest(path: Path) -> bytes:
-    digest = hashlib.sha256()
     try:
         with path.open("rb", buffering=0) as file:
-            while block := file.read(2**16):
-                digest.update(block)
+            return hashlib.file_digest(file, "sha256").digest()
     except OSError as error:  # Reported with the other unreadable images, once it is opened.
         return hashlib.sha256(f"unreadable: {error.errno}".encode()).digest()
-    return digest.digest()
 
 
 def allocate(count: int, form: ImageFormat) -> np.ndarray:

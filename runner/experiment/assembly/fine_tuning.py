@@ -5,34 +5,15 @@ from collections.abc import Callable, Collection
 from torch import Tensor, nn, numel
 from torch.overrides import TorchFunctionMode
 
-from runner.common import findings
 from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch
-from runner.config import Config
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
 from runner.engine.trial import keeping_attributes, try_batch
-from runner.experiment.assembly.data import RunData
-from runner.experiment.assembly.model import Components
-from runner.experiment.assembly.optimizers import optimizer_sections
 from runner.graph import untouched
 from runner.tasks import Task
 from runner.tasks.batches import first_tensor
-
-
-def set_up_fine_tuning(config: Config, parts: Components, data: RunData) -> dict[str, Hook]:
-    """Give the model `layer_ids` if it needs them and has none. Returns the hooks to add."""
-    model, task, settings = parts.model, parts.task, config.settings
-    decays = any(each.optimizer.get("layer_decay") for each in optimizer_sections(config).values())
-    if decays and not hasattr(model, "layer_ids"):
-        task.prepare(model, parts.device)
-        vars(model)["layer_ids"] = layer_ids(model, task, data.sample)
-    if settings.unfreeze_at is None:
-        return {}
-    if not settings.freeze:
-        findings.fail("unused_setting", "unfreeze_at has no effect without freeze.")
-    return {"unfreeze": Unfreeze(settings.unfreeze_at, parts.trainable)}
 
 
 class Unfreeze(Hook):

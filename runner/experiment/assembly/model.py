@@ -53,6 +53,8 @@ class Components:
     """What run.json stores of the automatic choices, with each transform's state."""
     transform_notes: list[str]
     """What the transforms have done, in a few words each."""
+    trainable: list[str]
+    """The parameters that would train without `freeze`."""
 
 
 def build_components(
@@ -76,6 +78,7 @@ def build_components(
     _size_lazy_modules(context, source)
 
     switched = start_training(model)  # Before freezing, as frozen layers keep their dropout on.
+    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
     frozen = _freeze(model, task, config.settings.freeze)
     check_switched(switched, frozen)
 
@@ -85,7 +88,9 @@ def build_components(
         reuse_freed_memory()
     runtime = Runtime(device=str(device), threads=threads, processes=ranks.size)
     states, notes = _apply(transforms, context, earlier)
-    return Components(task, model, frozen, device, cast(Runtime, {**runtime, **states}), notes)
+    return Components(
+        task, model, frozen, device, cast(Runtime, {**runtime, **states}), notes, trainable
+    )
 
 
 def set_up_device(config: Config, ranks: Ranks) -> torch.device:

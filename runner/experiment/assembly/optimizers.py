@@ -27,7 +27,6 @@ from runner.store.snapshot import Snapshot
 from runner.tasks import Task
 
 _Weights = dict[str, nn.Parameter]
-_Held = set[nn.Parameter]
 _Groups = list[tuple[list[nn.Parameter], dict[str, object]]]
 
 
@@ -168,7 +167,7 @@ def _build_optimizer(
     parameters: Sequence[object] = [each for each in weights.values() if each in held]
     places: Places = {}
     if groups or decay:
-        built, places = _groups(builder, key, groups or {}, target, weights, held)
+        built, places = _groups(builder, key, groups or {}, target, weights, thaws)
         if decay:
             built = _by_layer(built, weights, model, decay, settings.get("lr"), key)
         places |= {weight: number for number, (taken, _) in enumerate(built) for weight in taken}
@@ -187,7 +186,7 @@ def _build_optimizer(
 
 
 def _groups(
-    builder: Builder, owner: str, groups: object, target: Factory, weights: _Weights, held: _Held
+    builder: Builder, owner: str, groups: object, target: Factory, weights: _Weights, thaws: bool
 ) -> tuple[_Groups, Places]:
     """The parameter groups. Unmatched parameters come first, since that group's `lr` is logged."""
     if not isinstance(groups, dict | list):
@@ -208,7 +207,7 @@ def _groups(
             raise ConfigError(f"{key} is empty: earlier groups took all that it matches.")
         built.append((taken, builder.keywords(key, settings, target)))
     places: Places = {None: None}
-    if not held.isdisjoint(left.values()):
+    if any(weight.requires_grad or thaws for weight in left.values()):
         built.insert(0, (list(left.values()), {}))
         places[None] = 0
     return built, places

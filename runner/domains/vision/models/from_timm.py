@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from runner.common.trees import Tree
 from runner.data.preprocessing import Arguments, KeptFiles
@@ -52,21 +52,22 @@ def load_timm(
         model = timm.create_model(_full_name(name), pretrained, **{**settings, **(options or {})})
     if hasattr(model, "group_matcher"):
         model.layer_ids = timm.models.group_parameters(model, model.group_matcher(), reverse=True)
+    if pretrained:
+        place = str(Path(name).absolute()) if Path(name).is_dir() else name
+        model.weights_source = {"reader": "timm", "name": place, "kind": ""}
     return model
+
+
+def read_weights(name: str, kind: str) -> dict[str, Tensor]:
+    return import_extra("timm", "timm").create_model(_full_name(name), True).state_dict()
 
 
 def image_settings(name: str) -> ImageSettings:
     config = json.loads(json.dumps(_config(name)["pretrained_cfg"]))
     (channels, *size), resize = config["input_size"], _RESIZES[config.get("crop_mode", "center")]
-    return {
-        "size": size,
-        "channels": channels,
-        "resize": resize,
-        "crop_fraction": min(1.0, config["crop_pct"]),
-        "resample": config["interpolation"],
-        "mean": config["mean"],
-        "std": config["std"],
-    }
+    settings = ImageSettings(size=size, channels=channels, mean=config["mean"], std=config["std"])
+    kept, resample = min(1.0, config["crop_pct"]), config["interpolation"]
+    return settings | ImageSettings(resize=resize, crop_fraction=kept, resample=resample)
 
 
 def _full_name(name: str) -> str:
