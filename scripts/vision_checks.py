@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN002, ANN201
 """The checks that check_vision.py runs, in an environment with timm and torchvision."""
 
 import subprocess
@@ -76,7 +76,8 @@ def test_the_recipe_resumes_predicts_and_exports_without_the_hub(monkeypatch):
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     expected = theirs(Image.open("photos/a/0.jpg"))[None]
     ours = load_images("photos", pretrained=f"timm:{NAME}", split={"val": 0}).train[0][0][None]
-    assert (ours - expected).abs().mean() < 0.1  # timm resizes and crops to whole pixels.
+    # timm crops at whole pixels, which is up to half a pixel off the centre.
+    assert torch.nn.functional.avg_pool2d(ours - expected, 8).abs().mean() < 0.04
     torch.testing.assert_close(torch.export.load("model.pt2").module()(ours), model(ours))
     torch.testing.assert_close(
         model(ours).softmax(1), model(expected).softmax(1), atol=0.02, rtol=0

@@ -181,7 +181,8 @@ def _waves(planes: np.ndarray) -> np.ndarray:
     rows = planes[:, :: planes.shape[1] // 16 + 1]
     spectra = abs(np.fft.rfft(rows - rows.mean(2, keepdims=True), 8 * rows.shape[2])).mean(1)
     # The weights keep the edges of any padding from passing for the longest wave.
-    return (spectra * np.arange(spectra.shape[1]) ** 0.75).argmax(1).clip(1) / (8 * _WAVES)
+    peaks = (spectra * (bins := np.arange(spectra.shape[1])) ** 0.75).argmax(1, keepdims=True)
+    return (spectra * (abs(bins - peaks) < 4)).argmax(1).clip(1) / (8 * _WAVES)
 
 
 def _mismatch(problem: str) -> None:

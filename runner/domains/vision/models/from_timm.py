@@ -66,7 +66,7 @@ def image_settings(name: str) -> ImageSettings:
     config = json.loads(json.dumps(_config(name)["pretrained_cfg"]))
     (channels, *size), resize = config["input_size"], _RESIZES[config.get("crop_mode", "center")]
     settings = ImageSettings(size=size, channels=channels, mean=config["mean"], std=config["std"])
-    kept, resample = min(1.0, config["crop_pct"]), config["interpolation"]
+    kept, resample = min(1.0, size[0] / int(size[0] / config["crop_pct"])), config["interpolation"]
     return settings | ImageSettings(resize=resize, crop_fraction=kept, resample=resample)
 
 
