@@ -97,10 +97,11 @@ class TrainingDisplay(Hook):
     def _show_evaluation(self, trainer: Trainer, recorded: dict[str, float]) -> None:
         """Print a row. This waits for `on_metrics`, as hooks may add to an evaluation's values."""
         counter, monitor = trainer.counter, trainer.monitor
-        loss = trainer.validation.recent_loss
-        if not trainer.validation.sets:
-            loss = trainer.metrics.get("train/loss", trainer.step.meter.latest)
-        row = {"epoch": counter.epoch, "step": counter.step, "train/loss": loss}
+        head, loss = "train/loss", trainer.metrics.get("train/loss", trainer.step.meter.latest)
+        if trainer.validation.sets:  # The mean since the last row, and not over the logged steps.
+            head = head if monitor.metric == head else "mean loss"
+            loss = trainer.validation.recent_loss
+        row = {"epoch": counter.epoch, "step": counter.step, head: loss}
         if trainer.train_data.is_blank:
             del row["epoch"]
         # The first validation set's metrics are also under plain val/, so omit its own names.
@@ -123,7 +124,7 @@ class TrainingDisplay(Hook):
     def _start_table(self, names: list[str], monitored: str) -> None:
         """Choose the columns and print the heading. A terminal gets only the columns that fit."""
         room = self.output.console.width - len("  * best") if self.output.is_live else math.inf
-        first = ("epoch", "step", monitored, "train/loss", "val/loss")
+        first = ("epoch", "step", monitored, "train/loss", "mean loss", "val/loss")
         widths = {}
         for name in sorted(names, key=lambda name: (name not in first, name.endswith("/error"))):
             width = max(cell_len(printable(name)), _NARROWEST.get(name, 9))

@@ -58,7 +58,7 @@ def test_values_as_people_type_them(words, key, value):
         (
             ["task=multilabel", "data=diabetes"],
             "MultiLabel",
-            ["classification_error", "precision_recall"],
+            ["precision_recall", "classification_error"],
         ),
         (["data=breast_cancer", "evaluators=[sum]"], "Binary", ["sum"]),
         (["data=diabetes", "+evaluators=sum"], "Regression", ["regression", "sum"]),

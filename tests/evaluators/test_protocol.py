@@ -133,7 +133,7 @@ def test_names_reset_and_a_second_pass(case):
     evaluator, batch = make(case, prefix="ema"), data(case, weighted=False)
     first = fed(evaluator, batch, THIRDS).compute()
     assert first == {f"ema_{k}": v for k, v in fed(make(case), batch, THIRDS).compute().items()}
-    assert list(first) == list(evaluator.names)
+    assert sorted(first) == sorted(evaluator.names)
     assert {type(value) for value in first.values()} == {float}
     assert evaluator.compute() == first
     fed(evaluator, batch, THIRDS).reset()

@@ -1,6 +1,8 @@
 import csv
 import json
+import re
 
+import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
@@ -106,3 +108,19 @@ def test_data_frames(project, runs):
     assert curves.seconds.is_monotonic_increasing
     last = runner.history("grid").groupby("trial").last()
     assert list(last["optimizer.lr"]) == [1e-4, 1e-2, 1e-3] and list(last.index) == [0, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("monitored", ["val/loss", "train/loss"])
+def test_training_shows_one_train_loss_and_f1_first(project, monitored):
+    x = np.random.default_rng(0).normal(size=(200, 4))
+    np.savez("rare.npz", x=x, y=(x[:, :3] > 1.5).astype(int))
+    words = ["data=arrays", "data.path=rare.npz", "task=multilabel", "hooks.log.every=3"]
+    out = project.run("train", *words, "trainer.epochs=1", f"monitor.metric={monitored}").out
+    lines = out.splitlines()
+    place = next(n for n, line in enumerate(lines) if line.startswith("epoch"))
+    row = dict(zip(re.split(" {2,}", lines[place]), lines[place + 1].split(), strict=False))
+    assert list(row)[3:5] == ["val/loss", "val/macro_f1"]
+    shown = out + project.run("show").out
+    values = set(re.findall(r"train/loss[ │|]+(\d\.\d+)", shown))
+    assert len(values) == 1 and values == {row.get("train/loss", min(values))}
