@@ -55,6 +55,7 @@ from runner.graph import untouched
 from runner.loading import Loader, LoadOptions
 from runner.loading.base import Batching, BlankLoader
 from runner.loading.by_rank import loader_for_rank
+from runner.loading.mixing import mixed
 from runner.optim.scheduled import ScheduledOptimizer, named_optimizers
 from runner.optim.schedulers import Scheduler
 from runner.tasks import Classification, Task
@@ -290,6 +291,9 @@ class Trainer:
             position = (counter.epoch, counter.step_in_epoch, self.accumulate)
             clock.switch("loading")
             for batches, ends_epoch in self.train_data.steps(*position):
+                if self.task.mixup or self.task.cutmix:
+                    how = self.task.mixup, self.task.cutmix, self.train_data.options, counter.step
+                    batches = [mixed(part, *how, number) for number, part in enumerate(batches)]
                 clock.switch("hooks")
                 if ends_epoch is not None:
                     counter.set_epoch_length(ends_epoch)

@@ -37,6 +37,7 @@ from runner.evaluators import Evaluator
 from runner.experiment.assembly.classes import check_positive_class
 from runner.experiment.assembly.data import RunData, limited, make_loaders, read_data
 from runner.experiment.assembly.facts import with_batch_facts, with_open_facts, with_task_fact
+from runner.experiment.assembly.fine_tuning import Unfreeze, layer_ids
 from runner.experiment.assembly.model import Components, build_components, set_up_device
 from runner.experiment.assembly.optimizers import build_optimizers, optimizer_sections
 from runner.experiment.assembly.transforms import EarlierRun
@@ -105,6 +106,14 @@ def build_training(
 
     # The hooks see the model whole, and the optimizers see its shards.
     hooks = _build_hooks(config, ranks.is_main) if with_hooks else {}
+    decays = any(each.optimizer.get("layer_decay") for each in optimizer_sections(config).values())
+    if decays and not hasattr(model, "layer_ids"):
+        task.prepare(model, device)
+        vars(model)["layer_ids"] = layer_ids(model, task, data.sample)
+    if config.settings.unfreeze_at is not None:
+        if not config.settings.freeze:
+            findings.fail("unused_setting", "unfreeze_at has no effect without freeze.")
+        hooks["unfreeze"] = Unfreeze(config.settings.unfreeze_at, components.trainable)
     if ranks.sharded:
         _shard(components, data, hooks.values(), ranks, is_new=not resumed)
     optimizers = build_optimizers(config, model, task, epochs_in(loader, budget.epochs, counter))
@@ -220,7 +229,7 @@ def summarise_model(config: Config) -> Graph:
 def check_arguments(config: Config, names: tuple[str, ...]) -> None:
     """Catch a misspelt class or argument before any slow work."""
     builder = Builder(config)
-    read_by_runner = {"optimizer": ["groups"], "scheduler": ["unit"], "hooks": list(SCHEDULE)}
+    read_by_runner = {"optimizer": ["groups", "layer_decay"], "scheduler": ["unit"], "hooks": list(SCHEDULE)}
     for each in optimizer_sections(config).values() if "optimizers" in names else ():
         builder.check(each.key, each.optimizer, read_by_runner["optimizer"])
         builder.check(each.scheduler_key, each.scheduler, read_by_runner["scheduler"])
