@@ -229,7 +229,11 @@ def summarise_model(config: Config) -> Graph:
 def check_arguments(config: Config, names: tuple[str, ...]) -> None:
     """Catch a misspelt class or argument before any slow work."""
     builder = Builder(config)
-    read_by_runner = {"optimizer": ["groups", "layer_decay"], "scheduler": ["unit"], "hooks": list(SCHEDULE)}
+    read_by_runner = {
+        "optimizer": ["groups", "layer_decay"],
+        "scheduler": ["unit"],
+        "hooks": list(SCHEDULE),
+    }
     for each in optimizer_sections(config).values() if "optimizers" in names else ():
         builder.check(each.key, each.optimizer, read_by_runner["optimizer"])
         builder.check(each.scheduler_key, each.scheduler, read_by_runner["scheduler"])
