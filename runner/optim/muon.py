@@ -13,6 +13,7 @@ from runner.common.types import StateDict
 from runner.optim.fused import AdamW, Scaling, Tensors, fastest
 
 Params = Iterable[Tensor] | Iterable[StateDict]
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 """The Newton-Schulz iteration's constants, as in `torch.optim.Muon`."""
 
@@ -27,6 +28,7 @@ class Muon(AdamW):
         model: The module that they belong to, which tells what each one is for.
         momentum: The momentum of Muon's updates.
         betas, eps: The settings of AdamW's updates.
+        convolutions: Whether Muon also gets the convolutions after the first, a filter to a row.
     """
 
     dtype: ClassVar[torch.dtype]
@@ -42,9 +44,11 @@ class Muon(AdamW):
         momentum: float = 0.95,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        convolutions: bool = False,
     ) -> None:
         arguments.share("optimizer.momentum", momentum)
-        groups = [{"momentum": momentum, **group} for group in _split_groups(params, model)]
+        hidden = _hidden_matrices(model, convolutions)
+        groups = [{"momentum": momentum, **group} for group in _split_groups(params, hidden)]
         fused = self.may_fuse and bool(fastest(torch.optim.AdamW, model, {})[1].get("fused"))
         super().__init__(groups, lr, betas, eps, weight_decay, fused=fused)
         self._step_supports_amp_scaling = False  # So a loss scaler unscales the gradients itself.
@@ -64,10 +68,11 @@ class Muon(AdamW):
             if not state:
                 state.update(momentum_buffer=torch.zeros_like(param), step=torch.zeros(()))
             average = state["momentum_buffer"].lerp_(grad, 1 - momentum)
-            update = _orthogonalised(grad.lerp(average, momentum).to(self.dtype))
+            update = _orthogonalised(grad.lerp(average, momentum).flatten(1).to(self.dtype))
             param.mul_(1 - lr * group["weight_decay"])
             # This factor gives the size of a typical update of AdamW's.
-            param.add_(update.to(param.dtype), alpha=-lr * 0.2 * math.sqrt(max(param.shape)))
+            size = lr * 0.2 * math.sqrt(max(update.shape))
+            param.add_(update.to(param.dtype).reshape(param.shape), alpha=-size)
 
 
 class Float32Muon(Muon):
@@ -113,9 +118,9 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     return wide.T if is_tall else wide
 
 
-def _split_groups(params: Params, model: nn.Module) -> list[StateDict]:
+def _split_groups(params: Params, hidden: set[Tensor]) -> list[StateDict]:
     """Each group's hidden matrices, for Muon, and then each one's other parameters, for AdamW."""
-    listed, hidden = list(params), _hidden_matrices(model)
+    listed = list(params)
     given = cast(list[StateDict], listed if isinstance(listed[0], dict) else [{"params": listed}])
     return [
         {**group, "params": own, "muon": is_muon}
@@ -125,10 +130,11 @@ def _split_groups(params: Params, model: nn.Module) -> list[StateDict]:
     ]
 
 
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+def _hidden_matrices(model: nn.Module, convolutions: bool) -> set[Tensor]:
     modules = list(model.modules())
     linear = [module.weight for module in modules if isinstance(module, nn.Linear)]
     attention = [module for module in modules if isinstance(module, nn.MultiheadAttention)]
     projections = [w for each in attention for w in each.parameters(recurse=False) if w.dim() == 2]
     embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
-    return {*linear, *projections} - embeddings - set(linear[-1:])
+    filters = [m.weight for m in modules if convolutions and isinstance(m, _CONVOLUTIONS)]
+    return {*linear, *projections, *filters[1:]} - embeddings - set(linear[-1:])

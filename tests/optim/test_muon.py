@@ -36,3 +36,16 @@ def test_it_moves_each_parameter_as_torchs_muon_and_adamw_do(kind, tolerance):
     found = moves(lambda model: [kind(model.parameters(), model, momentum=0.8, **SETTINGS)])
     for ours, theirs in zip(found, moves(of_torch), strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()  # torch's rounds to bfloat16.
+
+
+def test_a_convolution_moves_as_the_matrix_of_its_filters_would():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Conv2d(4, 6, 3, bias=False))
+    model.to(memory_format=torch.channels_last)
+    model(torch.randn(8, 2, 7, 7)).square().mean().backward()
+    matrix = nn.Parameter(model[1].weight.detach().flatten(1).clone())
+    matrix.grad = model[1].weight.grad.flatten(1).clone()
+    torch.optim.Muon([matrix], adjust_lr_fn="match_rms_adamw", **SETTINGS).step()
+    ours = MuonWithAdamW(model.parameters(), model, convolutions=True, **SETTINGS)
+    ours.step()
+    assert [len(group["params"]) for group in ours.param_groups] == [1, 2]
+    torch.testing.assert_close(model[1].weight.flatten(1), matrix)

@@ -62,3 +62,10 @@ def test_mistakes_name_the_fix(arguments, message):
 def test_batch_norm_trains_on_a_last_batch_of_one(shape):
     model = CNN(shape, 2, [4, 4, 4, 4], batch_norm=True)
     assert model(torch.randn(1, *shape)).shape == (1, 2)
+
+
+def test_mirror_averages_both_views_outside_training():
+    model, images = CNN((8, 8, 3), 5, mirror=True), torch.randn(2, 8, 8, 3)
+    plain, mirrored = model(images), model(images.flip(2))
+    assert not torch.allclose(plain, mirrored)
+    torch.testing.assert_close(model.eval()(images), (plain + mirrored) / 2)

@@ -25,9 +25,11 @@ class CNN(nn.Module):
         hidden: Sequence[int] = (),
         dropout: float = 0.0,
         grid: int = 8,
+        mirror: bool = False,
     ) -> None:
         super().__init__()
         (depth, height, width), self.channel_axis = image_layout(input_shape, "cnn")
+        self.mirror = mirror
         channels = arguments.sizes("model.channels", channels)
         convolutions = per_stage("model.convolutions", convolutions, len(channels))
         arguments.share("model.dropout", dropout)
@@ -69,7 +71,11 @@ class CNN(nn.Module):
         self.head = nn.Sequential(*head)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(channels_first(images, self.channel_axis)))
+        images = channels_first(images, self.channel_axis)
+        scores = self.head(self.features(images))
+        if self.training or not self.mirror:
+            return scores
+        return (scores + self.head(self.features(images.flip(3)))) / 2
 
 
 def image_layout(shape: Sequence[int] | None, model: str) -> tuple[Sequence[int], int | None]:

@@ -8,3 +8,4 @@ batch_norm: false
 hidden: []  # widths of dense layers before the output
 dropout: 0.0  # before each dense layer
 grid: 8  # larger feature maps are averaged down to this many cells a side
+mirror: false  # outside training, average the scores of an image and its mirror image
