@@ -177,7 +177,7 @@ class Composer:
         problems = (
             problems + untranslated + foreign.survey(config, check, self.sources.base.content)
         )
-        if sum(problem.file is not None for problem in problems) < 2:
+        if max(len(untranslated), sum(problem.file is not None for problem in problems)) < 2:
             return None
         return foreign.report(problems)
 
@@ -306,8 +306,11 @@ class Composer:
     def _merge_files(self, choosing: list[Override]) -> _Merged:
         defaults = self._defaults_list(choosing)
         entries = list(defaults.defaults)
-        if self.sources.primary.before_groups:
-            entries.sort(key=lambda entry: entry.config_path not in (BASE, PRIMARY))
+        if (primary := self.sources.primary).before_groups:
+            # The main file still wins over the options that it has left to runner.
+            chosen = {"experiment", *filter(primary.chooses, schema.GROUPS)}
+            places = {BASE: 0, PRIMARY: 2} | {g: 1 for g in schema.GROUPS if g not in chosen}
+            entries.sort(key=lambda each: places.get(str(each.config_path).partition("/")[0], 3))
         tree: Tree = {}
         origins: dict[str, str] = {}
         schemas: structured.Schemas = []

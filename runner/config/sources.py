@@ -96,6 +96,7 @@ class Sources(ConfigRepository):
         self.folders = [*folders, *more, *plugins.conf_folders()]
         chosen: Tree = {"optimizer": None}  # Above the task, so that a task can choose it.
         chosen |= {"evaluators": ["classification_error"], "task": "classification"}
+        chosen["callbacks"] = []
         last = own.after_experiment
         own.defaults = [entry for entry in own.defaults if entry not in last]
         chosen |= _take_choices(base, *GROUPS) | _take_choices(own, "experiment")

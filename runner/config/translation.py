@@ -35,7 +35,7 @@ class Translation:
 
     def is_set(self, key: str) -> bool:
         """Whether the user's files or overrides gave the key, or a part of it."""
-        return any(is_within(own, key) for own in (*self._typed, *self._source.origins))
+        return any(is_within(own, key) for own in (*self._typed, *self._origins))
 
     def value(self, key: str, default: object = None) -> object:
         """The key's value with `${...}` resolved, or `default` if that is missing or null."""

@@ -155,8 +155,10 @@ def _against_log(
     """A note on how the values of one of the run's own splits agree with those that it logged."""
     stored, overridden = trained.run.config.settings, trained.opened.overridden
     limit = stored.hooks.evaluate and stored.hooks.evaluate.batches
-    if scored.split == "val" and (limit or stored.trainer.overfit_batches):
-        return "The run validated on only a few batches, so it logged other values."
+    is_cut = scored.split == "val" and (limit or stored.trainer.overfit_batches)
+    if is_cut or getattr(stored.trainer, f"limit_{scored.split}_batches", None):
+        verb = "validated" if scored.split == "val" else "was scored"
+        return f"The run {verb} on only a few batches, so it logged other values."
     if not all(key.startswith(_COMPARABLE_KEYS) for key in overridden):
         return None
     loss = f"{scored.split}/loss"  # Under another evaluator, a name may mean something else.

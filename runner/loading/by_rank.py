@@ -101,7 +101,8 @@ def _of_all_processes(data: Data, options: LoadOptions) -> Data:
     size = options.ranks.size
     if options.per_process and (parts := getattr(data, "combined_loaders", None)):
         return data.with_loaders([_of_all_processes(each, options) for each in parts])
-    if not options.per_process or size == 1 or not isinstance(data, DataLoader):
+    is_loader = hasattr(data, "batch_size") and not isinstance(data, Dataset)
+    if not (options.per_process and size > 1 and is_loader):
         return data
     if type(data) is not DataLoader or data.batch_size is None:
         raise DataError(

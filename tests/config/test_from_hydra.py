@@ -167,6 +167,14 @@ def test_choices_are_available_as_in_hydra(project):
     assert "named after it" in refusal(["run.dir=${hydra:runtime.output_dir}/x"])
 
 
+def test_self_first_yields_only_to_the_options_that_the_file_chooses(project):
+    project.write("conf/data/mine.yaml", "{_target_: my.data, size: 2}")
+    text = "defaults: [_self_, data: mine]\ndata: {size: 1}\noptimizer: {lr: 0.5}"
+    project.write("conf/config.yaml", text)
+    values = compose().values
+    assert (values["data"]["size"], values["optimizer"]["lr"]) == (2, 0.5)
+
+
 def test_a_foreign_conf_gets_all_its_problems_at_once(project):
     project.write(
         "conf/config.yaml",

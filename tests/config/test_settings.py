@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("project")
 
 def test_the_types_and_the_defaults_have_the_same_keys():
     defaults = read_yaml(plugins.CORE_CONF / "config.yaml")
-    del defaults["defaults"], defaults["optimizers"]
+    del defaults["defaults"], defaults["optimizers"], defaults["callbacks"]
     assert flatten(defaults).keys() == flatten(schema.TYPES).keys()
 
 

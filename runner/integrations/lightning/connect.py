@@ -14,6 +14,7 @@ from runner.common.trees import is_within, lookup
 from runner.common.words import override
 from runner.config import Config
 from runner.config.instantiate import Builder
+from runner.data.splits import SPLITS
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, warn
 from runner.experiment.assembly.training import schedule_of
@@ -81,8 +82,10 @@ def _is_users(node: Mapping[str, object] | None) -> bool:
 
 def _with_hooks(settings: stand_in.TrainerSettings, config: Config) -> stand_in.TrainerSettings:
     hooks, loggers = config.settings.hooks, filter(None, config.settings.loggers.values())
+    limits = {split: getattr(config.settings.trainer, f"limit_{split}_batches") for split in SPLITS}
     return replace(
         settings,
+        limits=limits | {"steps": lookup(hooks.nodes, "lightning.max_steps", None)},
         evaluation=schedule_of(hooks.evaluate) if hooks.evaluate else settings.evaluation,
         log=schedule_of(hooks.log) if hooks.log else settings.log,
         folder=config.folder,

@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch import distributed as dist
 from torch.optim import Optimizer
 
 from runner.common.files.atomic import replacing
 from runner.common.types import Data, ModelOutput
 from runner.data.adapters import TrainerOptions, length_of
-from runner.data.splits import Splits
+from runner.data.splits import SPLITS, Splits
 from runner.engine.hook import Schedule
 from runner.engine.hook_set import Evaluate, Log
 from runner.errors import ConfigError, warn
@@ -42,6 +43,9 @@ class TrainerSettings:
     accumulate: int = 1
     clip_norm: float | None = None
     precision: str = "fp32"
+    batch_per_process: bool = False
+    limits: Mapping[str, float | None] = field(default_factory=dict)
+    """The `limit_..._batches` by split, and under `steps` a limit beside a budget in epochs."""
     min_epochs: int | None = None
     min_steps: int | None = None
     evaluation: Schedule = Evaluate.schedule
@@ -59,7 +63,8 @@ class TrainerSettings:
 
     @classmethod
     def of(cls, given: TrainerOptions) -> TrainerSettings:
-        return cls(given.epochs, given.steps, given.accumulate, given.clip_norm, given.precision)
+        names = ("epochs", "steps", "accumulate", "clip_norm", "precision", "batch_per_process")
+        return cls(**{name: getattr(given, name) for name in names})
 
 
 def _reads(path: str) -> property:
@@ -70,6 +75,14 @@ def _always(value: object) -> property:
     return property(lambda _: value)
 
 
+def _limit(split: str) -> property:
+    def read(self: DataTrainerStandIn) -> float:
+        limit = self._settings.limits.get(split)
+        return 1.0 if limit is None else limit if limit % 1 else int(limit)
+
+    return property(read)
+
+
 def _in_stage(stage: str) -> property:
     return property(lambda self: self._driver.stage == stage)
 
@@ -77,7 +90,7 @@ def _in_stage(stage: str) -> property:
 class DataTrainerStandIn:
     """A data module's `self.trainer` while it sets up.
 
-    The data module sees one process, as its loaders give whole batches, which runner shares out.
+    It sees one process and gives whole batches, unless `trainer.batch_per_process` is set.
     """
 
     __slots__ = ("_settings",)  # Without a __dict__, a snapshot of the model doesn't lead in here.
@@ -85,16 +98,18 @@ class DataTrainerStandIn:
     def __init__(self, settings: TrainerSettings) -> None:
         self._settings = settings
 
-    world_size = num_devices = num_nodes = _always(1)
-    global_rank = local_rank = node_rank = current_epoch = global_step = _always(0)
-    is_global_zero = _always(True)
+    _sees_all = property(lambda self: self._settings.batch_per_process and dist.is_initialized())
+    world_size = num_devices = property(lambda self: dist.get_world_size() if self._sees_all else 1)
+    global_rank = local_rank = property(lambda self: dist.get_rank() if self._sees_all else 0)
+    is_global_zero = property(lambda self: self.global_rank == 0)
+    num_nodes, node_rank, current_epoch, global_step = map(_always, (1, 0, 0, 0))
     fast_dev_run = barebones = _always(False)
     training = validating = testing = predicting = sanity_checking = evaluating = _always(False)
     progress_bar_callback = checkpoint_callback = early_stopping_callback = _always(None)
     ckpt_path = gradient_clip_algorithm = _always(None)
     callbacks = checkpoint_callbacks = _always(())
     min_epochs, min_steps = _reads("_settings.min_epochs"), _reads("_settings.min_steps")
-    limit_train_batches = limit_val_batches = limit_test_batches = _always(1.0)
+    limit_train_batches, limit_val_batches, limit_test_batches = map(_limit, SPLITS)
     max_epochs = property(lambda self: self._settings.epochs or -1)
     max_steps = property(lambda self: self._settings.steps or -1)
     accumulate_grad_batches = _reads("_settings.accumulate")
@@ -151,7 +166,10 @@ class TrainerStandIn(DataTrainerStandIn):
     num_val_batches = property(lambda self: self._batches("val"))
     num_test_batches = property(lambda self: self._batches("test"))
     max_epochs = property(lambda self: self._with_budget("max_epochs").epochs or -1)
-    max_steps = property(lambda self: self._with_budget("max_steps").steps or -1)
+    max_steps = property(
+        lambda self: self._with_budget("max_steps").steps or self._most_steps or -1
+    )
+    _most_steps = property(lambda self: self._settings.limits.get("steps"))
 
     @property
     def _splits(self) -> Splits:
@@ -209,7 +227,7 @@ class TrainerStandIn(DataTrainerStandIn):
                 "self.trainer.estimated_stepping_batches is unknown, as the data has no length. "
                 "Give the budget as trainer.steps."
             )
-        return counter.total_steps
+        return min(counter.total_steps, self._most_steps or counter.total_steps)
 
     def _with_budget(self, name: str) -> TrainerSettings:
         if not (self._settings.epochs or self._settings.steps):
