@@ -97,7 +97,10 @@ def write_samples(project):
     np.savez("data.npz", x=x, y=(x[:, 0] > 0).astype(int))
     np.save("new.npy", x)
     project.write("book.txt", "It was the best of times, it was the worst of times. " * 60)
-    for folder in ("pets/cat", "pets/dog", "new_photos"):
+    Path("roads/masks").mkdir(parents=True)
+    for number in range(6):
+        Image.fromarray(np.tri(20, 24, number, bool)).save(f"roads/masks/{number}.png")
+    for folder in ("pets/cat", "pets/dog", "new_photos", "roads/images"):
         Path(folder).mkdir(parents=True)
         for number in range(6):
             Image.fromarray(random.integers(0, 255, (20, 24, 3), "uint8")).save(

@@ -128,13 +128,7 @@ def predict(
         typer.Argument(metavar="INPUT", help="A table, images, arrays or text, as in training."),
     ],
     file: Annotated[
-        str,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help=".csv, .tsv, .jsonl or .parquet. For masks, a folder.",
-        ),
+        str, typer.Option("--output", "-o", help="A .csv, .tsv, .jsonl or .parquet, or a folder.")
     ],
     overrides: Overrides = None,
     weights: Weights = None,

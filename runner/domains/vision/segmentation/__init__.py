@@ -1,0 +1,1 @@
+"""Segmentation: a class for each pixel, learnt from folders of images and masks."""
