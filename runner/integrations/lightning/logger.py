@@ -54,7 +54,8 @@ class Logger:
 
     @property
     def log_dir(self) -> str:
-        return str(self._driver.settings.folder or ".")
+        run = getattr(self._driver.trainer, "run", None)
+        return str(run.folder if run else self._driver.settings.folder or ".")
 
     def send(self, trainer: Trainer) -> bool:
         """Hand everything over. Returns whether there were scalars."""
