@@ -176,7 +176,8 @@ def _using_own_code(run: SavedRun, output: Output) -> AbstractContextManager[Non
 
 def _new_job(config: Config, folder: RunFolder, identifier: str, origin: Origin | None) -> Job:
     notebook.refuse_cells(config)
-    placed = replace(config, folder=folder.path) if config.in_folder else config
+    needs_folder = config.in_folder or config.settings.callbacks  # A callback's setup may ask.
+    placed = replace(config, folder=folder.path) if needs_folder else config
     run = SavedRun(folder, placed, record.new_record(config, identifier))
     is_private = "run.name" in environment.keys_from_environment(config)
     if is_private and config.follows("run.dir", ["run.name"]):

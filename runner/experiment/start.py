@@ -136,9 +136,11 @@ def _header(training: Training) -> dict[str, list[str]]:
 
     units = {"epoch": trainer.epochs, "step": settings.facts.total_steps}
     budget = [counted(count, unit) for unit, count in units.items() if count]
-    if not data.loaders["train"].is_blank:
+    loader = data.loaders["train"]
+    size = getattr(loader.options if loader.source is None else loader.source, "batch_size", None)
+    if size and not loader.is_blank:
         times = f" x {shown('trainer.accumulate')}" if trainer.accumulate != 1 else ""
-        budget.append(f"batches of {data.loaders['train'].options.batch_size}{times}")
+        budget.append(f"batches of {size}{times}")
 
     device = [runtime["device"], counted(runtime["threads"], "thread"), shown("trainer.precision")]
     if runtime["processes"] > 1:

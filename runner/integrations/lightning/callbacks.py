@@ -15,7 +15,6 @@ from runner.store.snapshot import host_copy
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
-    from lightning.pytorch.callbacks import StochasticWeightAveraging
 
     from runner.engine.trainer import Trainer
     from runner.integrations.lightning.driver import Driver
@@ -24,9 +23,10 @@ if TYPE_CHECKING:
 class Callbacks:
     def __init__(self, driver: Driver, callbacks: Sequence[Callback] = ()) -> None:
         self._driver, self.all = driver, list(callbacks)
+        self.stops = self.of_kind("EarlyStopping")
         self.monitoring = self.of_kind("EarlyStopping", "Checkpoint")
         """The callbacks that end an epoch after the module, so that they see what it logs."""
-        self._swa: list[StochasticWeightAveraging] = self.of_kind("StochasticWeightAveraging")  # type: ignore[assignment]
+        self._swa = self.of_kind("StochasticWeightAveraging")
         for callback in self.all:
             vars(callback).update(log=driver.module.log, log_dict=driver.module.log_dict)
         for swa in self._swa:

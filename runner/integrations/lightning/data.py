@@ -79,7 +79,7 @@ class Combined:
 
     def __len__(self) -> int:
         sized = self.with_loaders([range(len(each)) for each in self.combined_loaders])
-        return len(iter(sized._loader))  # type: ignore[arg-type]  # It has none until it is read.
+        return len(iter(sized._loader))  # It has none until it is read.
 
     def with_loaders(self, loaders: list[Data]) -> Combined:
         other = copy.copy(self._loader)

@@ -124,7 +124,7 @@ class Driver:
     def call(self, hook: str, *args: object, **named: object) -> ModelOutput:
         return getattr(self.module, hook)(*args, **named) if hook in self.own else None
 
-    def emit(self, hook: str, *args: object, **named: object) -> ModelOutput:
+    def emit(self, hook: str, *args: object, **named: ModelOutput) -> ModelOutput:
         """Call the callbacks' hook, and then the module's."""
         self.callbacks.call(hook, *args, **named)
         return self.call(hook, *args, **named)

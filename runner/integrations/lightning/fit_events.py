@@ -19,6 +19,7 @@ from runner.graph.snapshot import Snapshot
 from runner.integrations.lightning.classes import is_datamodule, own_classes
 from runner.integrations.lightning.driver import TORCH_ATTRIBUTES, Driver, attributes_of
 from runner.integrations.lightning.logbook import short_name, short_names
+from runner.integrations.lightning.stock import monitored
 
 
 class FitEvents(Hook):
@@ -144,12 +145,13 @@ class FitEvents(Hook):
             logbook.reset("train")
 
     def _record(self, trainer: Trainer, values: Mapping[str, float], unit: str) -> None:
+        watched = trainer.monitor.metric
         for name, new in short_names(values, "train").items():
             new = f"loss_{unit}" if new == "loss" else new  # train/loss is runner's own mean.
             is_held_out = name.startswith(("val/", "test/"))
             trainer.record({name if is_held_out else f"train/{new}": values[name]})
-            if name == trainer.monitor.metric != "train/loss":
-                trainer.record({name: values[name]})
+            if watched != "train/loss" and watched in (name, monitored(name)):
+                trainer.record({watched: values[name]})
 
     def state_dict(self) -> StateDict:
         driver, added = self._driver, {}
@@ -169,7 +171,7 @@ class FitEvents(Hook):
             "gradients": {name: weight.grad for name, weight in weights if weight.grad is not None},
             "added": added,
             "of_callbacks": of_callbacks,
-            "should_stop": driver.should_stop and not driver.trainer.ending,
+            "should_stop": driver.should_stop and not (driver.trainer and driver.trainer.ending),
             "datamodule": datamodule.state_dict() if is_datamodule(datamodule) else {},
             "processes": driver.ranks.gather(own),
         }

@@ -142,7 +142,7 @@ class Logbook:
         """The value on the module's device. Neither way there waits for the device."""
         device = self._driver.device
         if isinstance(value, Tensor) and value.numel() == 1:
-            return to_device(value.detach().reshape(()).clone(), device)  # type: ignore[no-any-return]
+            return to_device(value.detach().reshape(()).clone(), device)
         if isinstance(value, Real):
             dtype = torch.float64 if has_float64(device) else torch.float32
             return torch.full((), float(value), dtype=dtype, device=device)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, SupportsFloat
 
 import torch
 from torch import Tensor
 
 from runner.common.artefacts import Artefact, prepared
+from runner.common.tensors.devices import map_tensors
 from runner.common.types import ModelOutput
 from runner.errors import warn
 from runner.integrations.lightning.classes import from_lightning
@@ -25,22 +27,16 @@ _IGNORED = (
 )
 
 
-class _Settings(dict[str, object]):
-    """W&B's `config` and `summary`."""
-
-    def update(self, *_: object, **__: object) -> None:
-        """Does nothing, as the run's config has the hyperparameters."""
-
-
 class Logger:
     """Holds what it is given until the step ends. A caller's own step numbers are not used."""
 
     name, version = "runner", 0
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self.config = driver, _Settings()
-        self.summary: dict[str, SupportsFloat] = {}
-        """The scalars that wait to be recorded. W&B's name, so that what is put here is kept."""
+        self._driver = driver
+        self.config = SimpleNamespace(update=lambda *_, **__: None)  # The run has its config.
+        self.summary: dict[str, object] = {}
+        self._scalars: dict[str, SupportsFloat] = {}
         self._artefacts: list[tuple[str, Artefact]] = []
 
     experiment = property(lambda self: self)
@@ -50,7 +46,7 @@ class Logger:
     def __class__(self) -> type:
         """Code that logs pictures often asks first which logger it has."""
         name = "WandbLogger" if self._driver.settings.has_wandb else "TensorBoardLogger"
-        return from_lightning(self._driver.module, f"loggers.{name}")  # type: ignore[no-any-return]
+        return from_lightning(self._driver.module, f"loggers.{name}")
 
     @property
     def log_dir(self) -> str:
@@ -59,7 +55,8 @@ class Logger:
 
     def send(self, trainer: Trainer) -> bool:
         """Hand everything over. Returns whether there were scalars."""
-        values = {f"logger/{n}" if n in _TAKEN else n: v for n, v in self.summary.items()}
+        self.log(self.summary)
+        values = {f"logger/{n}" if n in _TAKEN else n: v for n, v in self._scalars.items()}
         trainer.record(values)
         for name, artefact in self._artefacts:
             trainer.report("on_artefact", name, artefact)
@@ -67,19 +64,15 @@ class Logger:
         return bool(values)
 
     def clear(self) -> None:
-        self.summary.clear()
-        self._artefacts.clear()
+        self.summary, self._scalars, self._artefacts = {}, {}, []
 
     def _publish(self, name: str, kind: str, **content: object) -> None:
         if not self._driver.is_trial and self._driver.ranks.is_main:
             self._artefacts.append((name, prepared(name, {"kind": kind, "quiet": True, **content})))
 
-    # TensorBoard's writer.
-
     def add_scalar(self, tag: str, scalar_value: SupportsFloat, *_: object, **__: object) -> None:
         if not self._driver.is_trial:
-            is_tensor = isinstance(scalar_value, Tensor)
-            self.summary[tag] = scalar_value.detach().clone() if is_tensor else scalar_value  # type: ignore[attr-defined]
+            self._scalars[tag] = map_tensors(scalar_value, lambda each: each.detach().clone())
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Mapping[str, SupportsFloat], *_: object, **__: object
@@ -107,7 +100,7 @@ class Logger:
         self.add_image(tag, img_tensor, dataformats=dataformats)
 
     def add_figure(
-        self, tag: str, figure: object, global_step: object = None, close: bool = True, **_: object
+        self, tag: str, figure: ModelOutput, *_: object, close: bool = True, **__: object
     ) -> None:
         from matplotlib import pyplot
 
@@ -118,8 +111,6 @@ class Logger:
 
     def add_text(self, tag: str, text_string: str, *_: object, **__: object) -> None:
         self._publish(tag, "text", text=text_string)
-
-    # Lightning's loggers, and W&B's run.
 
     def log(self, data: Mapping[str, ModelOutput], *_: object, **__: object) -> None:
         from runner.common.pictures import is_picture

@@ -144,10 +144,7 @@ class TrainerStandIn(DataTrainerStandIn):
     sanity_checking = _reads("_driver.is_trial")
     predicting = _in_stage("predict")
     callbacks = _reads("_driver.callbacks.all")
-    early_stopping_callbacks = property(
-        lambda self: self._driver.callbacks.of_kind("EarlyStopping")
-    )
-    early_stopping_callback = property(lambda self: next(iter(self.early_stopping_callbacks), None))
+    early_stopping_callback = property(lambda self: next(iter(self._driver.callbacks.stops), None))
     fit_loop = _logger_connector = property(lambda self: _Loop(self._driver))
     log_every_n_steps = property(lambda self: _every(self._settings.log, "step") or 50)
     check_val_every_n_epoch = property(lambda self: _every(self._settings.evaluation, "epoch"))
@@ -303,7 +300,7 @@ class _Strategy:
             return tensor
         name = str(reduce_op or "sum").lower().rpartition(".")[2].replace("avg", "mean")
         reduction = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
-        return reduction[name](self.all_gather(tensor), 0)  # type: ignore[operator, no-any-return]
+        return reduction[name](self.all_gather(tensor), 0)  # type: ignore[operator]
 
 
 class _Loop:

@@ -69,13 +69,23 @@ def running(callbacks: Sequence[Callback]) -> list[Callback]:
     return found
 
 
+def monitored(name: str) -> str:
+    """The run's name for one in `callback_metrics`: `val/1/acc` for `val_acc/dataloader_idx_1`."""
+    logged, _, number = name.partition("/dataloader_idx_")
+    short = short_name(logged, "val")
+    return (
+        name
+        if short == logged
+        else f"val/{number}/{short}".replace("//", "/").removesuffix("_epoch")
+    )
+
+
 def checkpoint_settings(arguments: Mapping[str, object]) -> dict[str, object]:
     """runner's settings for a ModelCheckpoint with these arguments."""
     settings: dict[str, object] = {}
     kept, monitor = arguments.get("save_top_k"), arguments.get("monitor")
     if isinstance(monitor, str):
-        short = short_name(monitor, "val")
-        settings["monitor.metric"] = monitor if short == monitor else f"val/{short}"
+        settings["monitor.metric"] = monitored(monitor)
         settings["monitor.mode"] = arguments.get("mode", "min")
         if isinstance(kept, int) and kept > 1:
             settings["hooks.checkpoint.best"] = kept
