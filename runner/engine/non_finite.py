@@ -35,10 +35,8 @@ _LARGE, _HUGE = 10, 1e15
 class Call(NamedTuple):
     name: str
     place: str = ""
-    largest: float = 0.0
-    """The largest finite input, in magnitude."""
-    batch: int | None = None
-    """Which of the step's batches the inputs come from, if any."""
+    largest: float = 0.0  # The largest finite input, in magnitude.
+    batch: int | None = None  # Which of the step's batches the inputs come from, if any.
     frame: TracebackType | None = None
 
 
@@ -46,8 +44,7 @@ class Fault(NamedTuple):
     text: str
     cause: Cause
     call: Call
-    rows: list[int]
-    """The positions in the batch that it affects. Empty if the tensor has no such axis."""
+    rows: list[int]  # Their places in the batch. Empty if the tensor has no such axis.
 
 
 class Tracer(TorchFunctionMode):
@@ -55,14 +52,14 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.faults = WeakIdKeyDictionary()  # The fault behind each tensor that is not finite.
         self.gradient: Fault | None = None  # The first fault to reach a parameter's gradient.
-        self._batches, self._batch_of, self._base = batches, WeakIdKeyDictionary(), sys._getframe(1)
+        self._batches, self._made_by, self._base = batches, WeakIdKeyDictionary(), sys._getframe(1)
         self._layers = {id(each): path or "model" for path, each in model.named_modules()}
         for number, (batch, _) in enumerate(batches):
             for tensor in tensors_in(batch):
-                self._batch_of[tensor] = number
+                place = f", in its tensor of shape {(*tensor.shape,)}"
+                call = self._made_by[tensor] = Call("The batch", place, batch=number)
                 if not is_finite(tensor):
-                    call = Call("The batch", f", in its tensor of shape {(*tensor.shape,)}")
-                    self.faults[tensor] = self._fault(call._replace(batch=number), tensor, "data")
+                    self.faults[tensor] = self._fault(call, tensor, "data")
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if not is_finite(tensor):
                 self.faults[tensor] = self._fault(Call(f"'{name}'"), tensor, _of_constant(tensor))
@@ -71,7 +68,7 @@ class Tracer(TorchFunctionMode):
         self, func: Callable[..., object], _: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         output, name = func(*args, **(kwargs or {})), operator_name(func) or "a copy"
-        with suppress(RuntimeError, TypeError):  # Some tensors can't be read, as under vmap.
+        with torch.no_grad(), suppress(RuntimeError, TypeError):  # As under vmap, reading may fail.
             for tensor in tensors_in(args[0] if name == "setitem" else output):
                 if "empty" in name:  # Unused memory may hold NaN.
                     tensor.detach().zero_()
@@ -81,8 +78,9 @@ class Tracer(TorchFunctionMode):
     def _follow(self, name: str, arguments: list[object], output: Tensor) -> None:
         inputs = list(tensors_in(arguments))
         call = self._call(name, inputs)
-        if call.batch is not None:
-            self._batch_of[output] = call.batch
+        # The node of an autograd.Function appears only after the calls of its forward pass.
+        earlier = {each.grad_fn: self._made_by.get(each) for each in inputs if each is not output}
+        self._made_by[output] = call
         for each in inputs:
             if each is not output and each not in self.faults and not is_finite(each):
                 given = call._replace(name=f"An input of `{name}`")
@@ -100,7 +98,8 @@ class Tracer(TorchFunctionMode):
         pending = [output.grad_fn]
         while pending:
             if (node := pending.pop()) and node.next_functions and self not in node.metadata:
-                self._watch(node, call, fault if fault and fault.cause != "mask" else None)
+                kept = fault if fault and fault.cause != "mask" else None
+                self._watch(node, earlier.get(node) or call, kept)
                 pending += (each for each, _ in node.next_functions)
 
     def _watch(self, node: Node, call: Call, forward: Fault | None) -> None:
@@ -135,7 +134,8 @@ class Tracer(TorchFunctionMode):
                 line = f", at {code.co_filename}:{number}"
                 if POST_MORTEM.get():  # A frame keeps its tensors in memory.
                     opened = TracebackType(None, frame, frame.f_lasti, number)
-        batch = max((self._batch_of[t] for t in inputs if t in self._batch_of), default=None)
+        calls = (self._made_by[each] for each in inputs if each in self._made_by)
+        batch = max((each.batch for each in calls if each.batch is not None), default=None)
         return Call(f"`{name}`", layer + line, largest(inputs), batch, opened)
 
     def _fault(self, call: Call, tensor: Tensor, cause: Cause | None) -> Fault:

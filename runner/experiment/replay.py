@@ -170,11 +170,10 @@ class _Replay:
 
 
 def _describe(fault: Fault, trainer: Trainer, batches: list[MicroBatch], step: int) -> str:
-    """The fault, and on a second line what to do about it."""
     advice, size = _ADVICE[fault.cause], largest(batches)
     if fault.cause == "overflow" and (step == 1 or size > 1e5):
-        scaling = f"The batch has values of up to {size:.2g}. Scale the inputs and targets down"
-        advice = f"{scaling}, or {'lower optimizer.lr' if step > 1 else 'the first weights'}."
+        scaling = f"Scale down what goes into it (the batch has values of up to {size:.2g})"
+        advice = f"{scaling}, or lower optimizer.lr." if step > 1 else f"{scaling}."
     if fault.cause == "overflow" and trainer.precision == "fp16":
         advice += " fp16 ends at 65504, unlike trainer.precision=bf16."
     return f"A replay found the cause at step {step}: {fault.text}.\n{advice}"
@@ -189,4 +188,4 @@ def _rows(fault: Fault, size: int, loader: Loader, data: RunData, epoch: int, nu
         if split in data.rows:
             rows, whose = data.rows[split][rows].tolist(), "in your data set"
     title, listed = "Rows at fault" if fault.rows else "The batch's rows", map(str, sorted(rows))
-    return "" if loader.is_blank else f"\n{title}, {whose}, from 0: {first_few(listed, 16)}."
+    return "" if loader.is_blank else f"\n{title}, {whose}, from 0: {first_few(listed, 32)}."

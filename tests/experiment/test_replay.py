@@ -9,7 +9,7 @@ import runner
 from runner.errors import RunnerError
 
 OWN = """
-import math, os, torch, runner
+import math, os, torch.utils.checkpoint, runner
 from pathlib import Path
 from torch import nn
 def data(odd=None):
@@ -18,6 +18,14 @@ def data(odd=None):
         x[17, 2] = float(odd)
     return torch.utils.data.TensorDataset(x, torch.arange(40) % 2)
 def both(): return {"train": data(), "val": data(0)}
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(root := x.sqrt())  # function
+        return root
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (2 * ctx.saved_tensors[0])
 class Inner(nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -31,6 +39,8 @@ class Inner(nn.Module):
             return h2 + h.sqrt()  # sqrt
         if self.kind == "log":
             return h2 + torch.log(h)  # log
+        if self.kind == "function":
+            return h2 + torch.utils.checkpoint.checkpoint(Root.apply, h, use_reentrant=False)
         if self.kind == "where":
             return h2 + torch.where(h > 0, h.log(), 0)  # where
         if self.kind == "masked":
@@ -72,6 +82,7 @@ def failure(project, *words):
         ("sqrt", ["trainer.accumulate=3", "split.val=0.1"], "The backward pass of `sqrt`"),
         ("sqrt", ["trainer.precision=fp16", "loader.batch_size=40"], "The backward pass of `sqrt`"),
         ("log", ["trainer.precision=fp16"], "`log` gave -inf"),
+        ("function", ["trainer.precision=bf16"], "The backward pass of `RootBackward`"),
         ("where", ["trainer.clip_norm=1"], "`log` gave -inf"),
         ("masked", [], "`softmax` gave nan"),
     ],
