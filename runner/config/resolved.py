@@ -249,7 +249,7 @@ class Config:
     def label(self, group: str) -> str:
         """The option's name, or the class's where no option gave the `_target_`."""
         target = str(lookup(self.tree, (group, "_target_"), group))
-        return str(self.choices.get(group) or target.rpartition(".")[2])
+        return str(self.choices.get(group) or target.rpartition(".")[2]).removesuffix(".yaml")
 
     def resolved(self, key: str) -> object:
         """One key's value, or None, where the rest of the config may not be valid yet."""
