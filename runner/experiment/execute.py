@@ -75,6 +75,11 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         info = RunInfo(run.record["id"], run.record["name"], run.folder.path, run.config.shown)
         brancher = _brancher(job, training, saver)
         hooks = _all_hooks(job, training, saver, output) | {"_brancher": brancher}
+        has_frozen = not all(each.requires_grad for each in training.components.model.parameters())
+        if has_frozen and training.config.settings.trainer.cache_frozen:
+            from runner.experiment.frozen.hook import CacheFrozen
+
+            hooks["_frozen"] = CacheFrozen(training.data.sample)
         trainer = training.trainer(hooks, info)
         if brancher:
             brancher.look_before(trainer, is_resumed=state is not None)

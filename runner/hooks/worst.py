@@ -3,7 +3,7 @@
 import base64
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from runner.common.artefacts import Artefact, Cell
 from runner.common.tensors import rng
-from runner.common.tensors.devices import autocast, to_device
+from runner.common.tensors.devices import autocast, map_tensors, to_device
 from runner.common.types import ModelOutput
 from runner.common.words import error_line
 from runner.data.array_data import ArrayData, Cells
@@ -66,9 +66,11 @@ class WorstRows(Hook):
     def _keep(self, output: ModelOutput, target: Tensor) -> None:
         if self._latest is None:
             return
-        if type(output) is Tensor and self._latest_values + output.numel() < _MOST_VALUES_HELD:
-            self._latest_values += output.numel()
-            self._latest.append((output.detach().clone(), target.clone()))
+        parts = list(output.values()) if isinstance(output, Mapping) else [output]
+        sizes = (each.numel() if type(each) is Tensor else _MOST_VALUES_HELD for each in parts)
+        self._latest_values += sum(sizes)
+        if self._latest_values < _MOST_VALUES_HELD:
+            self._latest.append(map_tensors((output, target), lambda each: each.detach().clone()))
         else:
             self._latest = None
 

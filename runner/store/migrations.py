@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-DEFAULTS = 4
+DEFAULTS = 5
 """The edition of the built-in defaults. run.json and sweep.json record it."""
 
 
@@ -72,6 +72,7 @@ _OLD_DEFAULTS = (
     OldDefault(3, "model.head", None, _HF),
     OldDefault(3, "model.pad_id", None, _HF),
     OldDefault(3, "evaluators.text_match.tokenize", "13a", "runner.evaluators.TextMatch"),
+    OldDefault(4, "trainer.cache_frozen", False),
 )
 """The defaults that changed, oldest first. A key's first value is also what omitting it meant."""
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import findings, plugins
-from runner.common.files.paths import cache_folder
 from runner.common.tensors import deferred, rng
 from runner.common.tensors.memory_layout import as_integers
 from runner.common.types import StateDict
@@ -51,12 +50,12 @@ class ByReference(ModelTransform[Reference]):
         weights = dict(model.named_parameters(remove_duplicate=False))
         is_training = context.data is not None and not context.ranks.sharded
         if source := getattr(model, "weights_source", None):
-            stored = _reference_to(source, weights) if is_training else None
+            stays_frozen = is_training and context.config.settings.unfreeze_at is None
+            stored = _reference_to(source, weights) if stays_frozen else None
         elif stored and (context.data or moved):  # The model was built without its weights.
             stored = cast(Reference, stored | {"name": str(moved or stored["name"])})
-            with torch.no_grad():
-                for name, values in _resolved(stored).items():
-                    weights[name].copy_(values)
+            for name, values in _resolved(stored).items():
+                weights[name].detach().copy_(values.detach())
         if stored and is_training:
             FrozenBase(stored["name"], reference=stored).attach(model, stored["weights"])
         return stored
@@ -65,12 +64,11 @@ class ByReference(ModelTransform[Reference]):
 def _reference_to(source: Source, weights: Mapping[str, Tensor]) -> Reference | None:
     if not (frozen := [name for name, weight in weights.items() if not weight.requires_grad]):
         return None
-    if (place := Path(source["name"])).is_absolute():
-        for folder in (place.resolve(), *place.resolve().parents):
-            is_run = (folder / "run.json").exists() or (folder / "sweep.json").exists()
-            if is_run or folder == cache_folder().resolve():
-                findings.decide(f"The run stores its frozen weights, as runner may remove {place}.")
-                return None
+    place = Path(source["name"])
+    folders = (place.resolve(), *place.resolve().parents) if place.is_absolute() else ()
+    if any((each / name).exists() for each in folders for name in ("run.json", "sweep.json")):
+        findings.decide(f"The run stores its frozen weights, as `runner rm` may delete {place}.")
+        return None
     found: Mapping[str, Tensor] = {}
     with suppress(Exception):  # Weights that can't be read again are stored.
         found = _read(source)

@@ -27,6 +27,7 @@ from runner.errors import ConfigError, did_you_mean
 from runner.experiment.assembly.channels_last import ChannelsLast
 from runner.experiment.assembly.classes import task_with_weights
 from runner.experiment.assembly.data import RunData
+from runner.experiment.assembly.frozen_base import ByReference
 from runner.experiment.assembly.transforms import (
     CANNOT_PACK,
     EarlierRun,
@@ -183,7 +184,7 @@ def _choose_threads(context: ModelContext, earlier: EarlierRun | None) -> int:
 
 def _transforms(config: Config) -> list[ModelTransform[object]]:
     """The active transforms. More may activate once the model has imported its libraries."""
-    kinds = [ChannelsLast, *plugins.active("model_transforms")]
+    kinds = [ChannelsLast, *plugins.active("model_transforms"), ByReference]
     if config.settings.trainer.recompute:
         from runner.experiment.assembly.recompute import Recompute
 
