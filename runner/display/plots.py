@@ -180,7 +180,7 @@ def _labelled_ticks(low: float, high: float, most: int, log: bool) -> tuple[list
         ticks = list(
             powers[:: -(-len(powers) // most)] if len(powers) > 1 else np.linspace(low, high, 3)
         )
-    return ticks, [f"{10.0**tick:.3g}" if log else f"{tick:.7g}" for tick in ticks]
+    return ticks, [f"{float(f'{10.0**tick:.3g}'):g}" if log else f"{tick:.7g}" for tick in ticks]
 
 
 def _ticks(low: float, high: float, most: int) -> list[float]:

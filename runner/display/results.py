@@ -16,6 +16,8 @@ from runner.store.records import KeptWeights, Result
 from runner.store.run_folder import RunFolder
 from runner.store.timing import PHASES, Timing, last_timing, loading_advice
 
+_MOST_METRICS = 30
+
 
 def kept_text(kept: KeptWeights) -> str:
     return f"{number(kept['value'])} at step {kept['step']:,}: {kept['file']}"
@@ -62,6 +64,10 @@ def result_table(result: Result, folder: str) -> Table:
         rows |= at_best
         last = {f"last {name}": value for name, value in last.items() if name not in shown}
     repeated = repeated_names([result.metrics], [best["metric"]] if best else [])
+    if len(last) > _MOST_METRICS:  # A module may log a value for each of its layers.
+        names = sorted(last, key=lambda name: not any(s in name for s in ("val/", "test/", "loss")))
+        more = f"{len(last) - _MOST_METRICS:,} metrics, in result.json"
+        last = {name: last[name] for name in names[:_MOST_METRICS]} | {"more": more}
     rows |= last
     rows = {heading(k): v for k, v in rows.items() if k.removeprefix("last ") not in repeated}
     for place, kept in enumerate(result.best_weights, 1):

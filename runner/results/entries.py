@@ -314,8 +314,9 @@ class RunEntry(Entry):
     def result(self) -> Result:
         result = Result(dir=str(self.path.absolute()), status=self.status.value, steps=self.steps)
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
-        optional = {"best_metrics": self.best_metrics, "best_weights": self.best_weights}
-        optional |= {"saved": self.saved, "seconds": self.seconds}
+        optional: dict[str, object] = {"best_metrics": self.best_metrics}
+        optional |= {"best_weights": self.best_weights, "saved": self.saved}
+        optional["seconds"] = self.seconds
         result.update(self.labels | {key: value for key, value in optional.items() if value})
         return result
 

@@ -21,7 +21,7 @@ import symtable
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, NotImplementedType, SimpleNamespace
 from typing import cast
 
 from runner.common import findings
@@ -234,7 +234,7 @@ def _pickled(name: str, value: object) -> tuple[str, list[str]]:
     file, uses = io.BytesIO(), []
 
     class Pickler(pickle.Pickler):
-        def reducer_override(self, part: object) -> object:
+        def reducer_override(self, part: object) -> NotImplementedType:
             if isinstance(part, type | FunctionType) and part.__module__ == "__main__":
                 uses.append(part.__qualname__.partition(".")[0])
             return NotImplemented

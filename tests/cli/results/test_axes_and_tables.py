@@ -23,6 +23,7 @@ def seeds(runs, edit):
     return values
 
 
+@pytest.mark.slow
 def test_every_format_has_the_chosen_spread_and_digits(project, runs, seeds):
     words = ["compare", *runs["grid"].glob("00*"), "-g", "model", "--percent", "--digits", 1]
     sd, ci = stats.tstd(seeds), stats.t.ppf(0.975, 2) * stats.sem(seeds)
@@ -40,6 +41,7 @@ def test_every_format_has_the_chosen_spread_and_digits(project, runs, seeds):
     assert "every digit" in project.run(*words, "--json", code=2).err
 
 
+@pytest.mark.slow
 def test_times_are_shown_and_a_run_may_lack_them(project, runs, edit):
     times = {"step": 9, "seconds": 100, "samples": 9, "samples_per_second": 1234}
     times |= {"loading": 70, "compute": 20, "evaluation": 6, "hooks": 4}
@@ -66,6 +68,7 @@ def test_multilabel_runs_lead_with_f1(project, runs, edit):
         assert out.index("_f1") < out.index("_recall") < out.index("val/accuracy")
 
 
+@pytest.mark.slow
 def test_any_x_axis(project, runs):
     def points(name, x, metric):
         drawn = project.run("plot", name, "--x", x, "-m", metric, "-o", "-", "--json").json
@@ -124,3 +127,10 @@ def test_training_shows_one_train_loss_and_f1_first(project, monitored):
     shown = out + project.run("show").out
     values = set(re.findall(r"train/loss[ │|]+(\d\.\d+)", shown))
     assert len(values) == 1 and values == {row.get("train/loss", min(values))}
+
+
+def test_a_result_with_hundreds_of_metrics_keeps_the_held_out_ones(project, runs, edit):
+    metrics = {f"grad_norm/{n}": 1.0 for n in range(200)} | {"val/loss": 0.5}
+    edit(runs["fast"] / "result.json", metrics=metrics, best=None)
+    out = project.run("show", "fast").out
+    assert "0.5000" in out and "171 metrics, in result.json" in out
