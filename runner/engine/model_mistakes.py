@@ -15,11 +15,11 @@ from torch.utils.data import default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.common import findings
-from runner.common.tensors.attributes import generator_states, is_plain, summary
 from runner.common.tensors.deferred import is_deferred
 from runner.common.tensors.devices import autocast, map_tensors
 from runner.common.tensors.rng import fork_rng
 from runner.common.tensors.torch_compat import Args, Kwargs, uncompiled
+from runner.common.tensors.walk import Walk
 from runner.common.types import Batch, ModelOutput
 from runner.engine.evaluation import evaluating
 from runner.engine.trial import keeping_attributes, try_batch
@@ -28,7 +28,7 @@ from runner.graph import untouched
 from runner.graph.operators import operator_name, tensors_in
 from runner.loading import Loader
 from runner.tasks import Task, as_result, inspection
-from runner.tasks.base import held_by, stateful_parts
+from runner.tasks.base import held_by
 from runner.tasks.batches import first_rows, main_output, unpack
 from runner.tasks.inspection import deferred_checks, has_fit_step, has_own_batch_code
 
@@ -458,13 +458,9 @@ class ModelTrial:
 
 def summarise_state(task: Task) -> dict[str, object]:
     """A comparable summary of each attribute that a batch could change."""
-    found = {name: value for name, value in vars(task).items() if is_plain(value)}
-    found |= generator_states(task)
-    for name, part in stateful_parts(task).items():
-        state = part.named_buffers() if isinstance(part, nn.Module) else part.state_dict().items()
-        found[name] = dict(state)
-    set_by_runner = {"carried", "held_out_rows", "conventions", "val_model"}
-    return {name: summary(found[name], tuple) for name in found if name not in set_by_runner}
+    set_by_runner = {"carried", "held_out_rows", "conventions", "val_model", *Task.not_saved}
+    (walk := Walk()).close(task, *inspection.task_parameters(task, nn.Module()).values())
+    return {name: walk.digest(vars(task)[name]) for name in vars(task) if name not in set_by_runner}
 
 
 def _along_the_batch(scan: Scan) -> str:

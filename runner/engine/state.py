@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
-import torch
 from torch import Tensor, nn
 
 from runner.common.counter import CounterState
 from runner.common.status import Status
 from runner.common.tensors import rng
-from runner.common.tensors.attributes import ChangedAttributes
 from runner.common.tensors.devices import map_tensors
 from runner.common.trees import Tree
 from runner.common.types import StateDict
@@ -21,7 +19,7 @@ from runner.engine.monitor import MonitorState
 from runner.engine.step import StepState
 from runner.errors import ConfigError
 from runner.store.migrations import strategy_state, upgraded_checkpoint
-from runner.tasks.base import held_by, stateful_parts
+from runner.tasks.base import restore_old_attributes
 
 if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
@@ -42,7 +40,8 @@ class ProcessState(TypedDict):
     random: StateDict
     meter: MeterState
     train_scores: StateDict
-    held_by_task: StateDict
+    held: StateDict
+    """What `HeldState` saves. Of its arrays, only those that differ from `held_arrays`."""
     strategy: NotRequired[StateDict]
     parts: NotRequired[dict[str, StateDict]]
     """The entries of `task` and `hooks` that this process keeps for itself."""
@@ -68,6 +67,7 @@ class TrainerState(TypedDict):
     monitor: MonitorState
     data: StateDict
     hooks: StateDict
+    held_arrays: StateDict
     metrics: dict[str, float]
     stop_status: str | None
     processes: list[ProcessState]
@@ -83,25 +83,27 @@ def capture(trainer: Trainer) -> TrainerState:
     version, words, gauss = random["python"]
     random["python"] = (version, struct.pack(f"<{len(words)}I", *words), gauss)
     task, hooks = trainer.task.state_dict(), trainer.hooks.state_dict()
-    stop = trainer.stopping.status
+    model, stop = trainer.model.state_dict(), trainer.stopping.status
+    held, arrays = trainer.held.state_dict({"model": model, "task": task, "hooks": hooks})
     own: ProcessState = {
         "random": random,
         "meter": trainer.step.meter.state_dict(),
         "train_scores": trainer.step.scores.state_dict(),
         "strategy": trainer.ranks.state_dict(),
-        "held_by_task": trainer.held_by_task.state_dict(saved_elsewhere=task),
+        "held": held,
     }
     if not trainer.ranks.is_main:  # A task or hook may count its own process's batches.
         own["parts"] = {"task": _small_entries(task), "hooks": _small_entries(hooks)}
     return {
         "counter": trainer.counter.state_dict(),
-        "model": trainer.model.state_dict(),
+        "model": model,
         "flags": trainer.changed_flags.state_dict(),
         "task": task,
         "step": trainer.step.state_dict(),
         "monitor": trainer.monitor.state_dict(),
         "data": trainer.train_data.state_dict(),
         "hooks": hooks,
+        "held_arrays": arrays,
         "metrics": trainer.metrics,
         "stop_status": None if stop is None else stop.value,
         "processes": trainer.ranks.gather(own),
@@ -124,8 +126,8 @@ def restore(trainer: Trainer, state: TrainerState) -> None:
     own_parts = processes[ranks.rank].get("parts", {}) if len(processes) == ranks.size else {}
     ranks.load_state_dict(strategy_state(processes[0]))
     trainer.counter.load_state_dict(state["counter"])
+    restore_held(trainer, state, is_last=False)  # First, as a buffer may have changed its shape.
     trainer.model.load_state_dict(state["model"])
-    trainer.held_by_task.load_state_dict(processes[ranks.rank % len(processes)]["held_by_task"])
     trainer.task.load_state_dict(state["task"] | own_parts["task"] if own_parts else state["task"])
     step.load_state_dict(state["step"])
     trainer.monitor.load_state_dict(state["monitor"])
@@ -149,66 +151,12 @@ def restore(trainer: Trainer, state: TrainerState) -> None:
     rng.set_state(own["random"] | {"python": (version, words, gauss)}, trainer.device)
 
 
-class HeldState:
-    """What a task or a module holds that its `state_dict` leaves out, so that a resume is exact.
-
-    That is its changed attributes and generators, the objects with a state dict, and the parameters
-    that are in no module.
-
-    Args:
-        owner: The task or module, as it is before training.
-        device: Where tensors go that weren't on the CPU when they were saved.
-        ignored: Attributes that are never saved.
-        replaced: Attributes that are saved even if they don't change.
-    """
-
-    def __init__(
-        self,
-        owner: object,
-        device: torch.device,
-        ignored: Container[str] = (),
-        replaced: Container[str] = (),
-    ) -> None:
-        self._owner, self._device, self._ignored = owner, device, ignored
-        self._attributes = ChangedAttributes(owner, lambda name, _: name not in ignored, replaced)
-
-    def _parameters(self) -> dict[str, nn.Parameter]:
-        held = held_by(self._owner, self._ignored).items()
-        return {name: value for name, value in held if isinstance(value, nn.Parameter)}
-
-    def state_dict(self, saved_elsewhere: Container[str] = ()) -> StateDict:
-        state, parts = self._attributes.state_dict(), stateful_parts(self._owner, self._ignored)
-        changed = {
-            name: map_tensors(value, Tensor.detach)
-            for name, value in state["attributes"].items()
-            if name not in saved_elsewhere
-        }
-        return {
-            "parts": {
-                n: part.state_dict() for n, part in parts.items() if n not in saved_elsewhere
-            },
-            "attributes": changed,
-            "generators": state["generators"],
-            "on_device": [n for n, v in changed.items() if not all(t.is_cpu for t in _tensors(v))],
-            "parameters": {name: each.detach() for name, each in self._parameters().items()},
-        }
-
-    def load_state_dict(self, state: StateDict) -> None:
-        for name, part in stateful_parts(self._owner, self._ignored).items():
-            if name in state["parts"]:
-                part.load_state_dict(state["parts"][name])
-        attributes = {}
-        for name, value in state["attributes"].items():
-            if name in state["on_device"]:
-                value = map_tensors(value, lambda tensor: tensor.to(self._device))
-            present = getattr(self._owner, name, None)
-            if isinstance(present, Tensor) and isinstance(value, Tensor) and _alike(present, value):
-                present.detach().copy_(value)  # Something else may refer to this very tensor.
-            else:
-                attributes[name] = value
-        self._attributes.load_state_dict(state | {"attributes": attributes})
-        for name, values in state.get("parameters", {}).items():
-            self._parameters()[name].detach().copy_(values)
+def restore_held(trainer: Trainer, state: TrainerState, is_last: bool) -> None:
+    own = cast(StateDict, state["processes"][trainer.ranks.rank % len(state["processes"])])
+    if "held" in own:
+        trainer.held.load_state_dict(own["held"], cast(StateDict, state), is_last)
+    elif not is_last:
+        restore_old_attributes(trainer.task, own["held_by_task"], trainer.device)
 
 
 class ChangedFlags:
@@ -255,7 +203,3 @@ def _tensors(value: object) -> list[Tensor]:
     tensors: list[Tensor] = []
     map_tensors(value, tensors.append)
     return tensors
-
-
-def _alike(one: Tensor, other: Tensor) -> bool:
-    return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)

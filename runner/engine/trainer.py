@@ -42,6 +42,7 @@ from runner.distributed.ranks import Ranks
 from runner.engine import checks, state
 from runner.engine.evaluation import Evaluation, Scores, evaluate
 from runner.engine.gradients import FIRST_SCALE, StepParts, refuse_overflow
+from runner.engine.held import HeldState, refuse_unsaved
 from runner.engine.hook import Event, Hook, RunInfo
 from runner.engine.hook_set import Evaluate, HookSet, Listener
 from runner.engine.model_mistakes import ModelTrial
@@ -138,7 +139,7 @@ class Trainer:
         )
         self.step: TrainStep = getattr(self.task, "make_step", TrainStep)(parts)
         self.stopping = Stopping(self.ranks)
-        self.held_by_task = state.HeldState(self.task, self.device)
+        self.held = HeldState(self)
         self.changed_flags = state.ChangedFlags(model)
         self._is_checked = run is not None  # The command checks a run before it makes its folder.
         self.history: deque[dict[str, float]] = deque(maxlen=10_000)
@@ -206,6 +207,7 @@ class Trainer:
             cleanup.enter_context(rng.fork_rng(stream, self.device))
             for loader in (train_data, *val_sets.values()):
                 cleanup.callback(loader.close)
+            self.held.add_data()
             restored = None if resume is None else state.upgraded(resume)
             if restored is not None:
                 state.restore(self, restored)
@@ -220,7 +222,9 @@ class Trainer:
             with rng.fork_rng(device=self.device):
                 self.hooks.start(self)
             self.changed_flags = state.ChangedFlags(self.model)
+            self.held.keeper.mark_start()
             if restored is not None:
+                state.restore_held(self, restored, is_last=True)
                 self.changed_flags.load_state_dict(restored["flags"])
                 restored = None
             if isinstance(resume, state.ReadOnce):
@@ -233,6 +237,8 @@ class Trainer:
             unfinished = Status.PAUSED if self.stopping.is_paused else Status.INTERRUPTED
             done = Status.FINISHED if self.counter.finished else unfinished
             self.status = self.stopping.status or done
+            for hook in self.hooks.values() if self.status is unfinished else ():
+                getattr(hook, "before_pause", lambda _: None)(self)
         return self.metrics
 
     def check(
@@ -404,7 +410,8 @@ class Trainer:
 
     def state_dict(self) -> state.TrainerState:
         """A copy of all that `fit(resume=...)` needs. Take it in the checkpoint stage."""
-        return copy.deepcopy(state.capture(self))
+        refuse_unsaved((captured := state.capture(self))["processes"])
+        return copy.deepcopy(captured)
 
 
 class Validation:

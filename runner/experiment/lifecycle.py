@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from runner.common import findings
 from runner.common.failures import summarise
 from runner.common.files.atomic import writing
 from runner.common.files.json_files import write_json
@@ -38,6 +40,7 @@ from runner.store.run_folder import RunFolder, default_path, new_id
 from runner.store.timing import last_timing, loading_advice
 
 if TYPE_CHECKING:
+    from runner.distributed.join import JoinedGroup
     from runner.engine.hook import Hook
     from runner.experiment.sharing.request import Sharing
 
@@ -85,7 +88,7 @@ def train(
 
 
 def dry_run(config: Config, output: Output) -> Result:
-    """Like `train`, but with a single step, no trackers, and a temporary folder."""
+    """Like `train`, but with one step and a proof of its resume, no trackers, and no run kept."""
 
     def plan(held: ExitStack) -> Job:
         identifier, real = _new_place(config)
@@ -304,6 +307,8 @@ def _run(
         output.hide_environment(job.run.config.environment)
         try:
             result = launch.execute(job, ranks, output, signals)
+            if job.is_dry and result.exception is None:
+                _prove_resume(job, result, ranks, output, signals)
         except (Exception, KeyboardInterrupt) as error:
             is_refusal = isinstance(error, UserError | DamageError | KeyboardInterrupt)
             if not job.is_new and (job.was_done or is_refusal):
@@ -316,6 +321,34 @@ def _run(
         elif ranks is None or ranks.is_main:
             _conclude(job, result, output)
         return result
+
+
+def _prove_resume(
+    job: Job, result: Result, ranks: JoinedGroup | None, output: Output, signals: Signals
+) -> None:
+    from runner.experiment import proof
+
+    folder, unbroken = job.run.folder, None
+
+    def plan() -> Job | Result:
+        nonlocal unbroken
+        if ranks and not ranks.launcher.on_loopback:  # The other machines can't read the folder.
+            return result
+        unbroken = proof.rewind(folder)
+        return Job(SavedRun.open(folder), is_new=False, is_dry=True) if unbroken else result
+
+    if isinstance(again := launch.planned_by_first(plan, None, ranks), Job):
+        gc.collect()  # The first model must not take the second one's memory.
+        error = launch.execute(again, ranks, quiet := Output(quiet=True), signals).exception
+        quiet.close_log()
+        if error:
+            error.add_note("This happened after the dry run was resumed from its first step.")
+            raise error
+        with findings.gathering(again.run.config.settings.allow, output.note):
+            is_exact = again.run.record.get("device") == "cpu"
+            if unbroken and proof.compare(unbroken, folder, is_exact):
+                how = "bit for bit" if is_exact else "to within rounding"
+                output.note(f"Resumed from step 1, the run repeats step 2 {how}.")
 
 
 def _conclude(job: Job, result: Result, output: Output) -> None:

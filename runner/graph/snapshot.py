@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.common.tensors.attributes import generator_state, set_generator_state
 from runner.common.tensors.deferred import is_deferred
-from runner.common.tensors.rng import fork_rng
+from runner.common.tensors.rng import fork_rng, generator_state, set_generator_state
 from runner.common.tensors.torch_compat import may_have_compiled, script_attributes
 
 T = TypeVar("T")

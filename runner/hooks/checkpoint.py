@@ -15,6 +15,7 @@ from runner.data.array_data import ArrayData
 from runner.data.mapped import MappedFile, files_held_by
 from runner.distributed.ranks import Ranks
 from runner.engine import state
+from runner.engine.held import refuse_unsaved
 from runner.engine.hook import Hook, Schedule, Stage
 from runner.engine.trainer import Trainer
 from runner.errors import NonFiniteError, StoreError
@@ -96,6 +97,7 @@ class Checkpoint(Hook):
 
     def on_train_start(self, trainer: Trainer) -> None:
         self._writer, self._saved_at = BackgroundWriter(), None
+        self._first_step = trainer.counter.next_step
         self._ranks, self._is_main = trainer.ranks, trainer.ranks.is_main
         self._mapped = _mapped_files(trainer)
         self._best_is_current = lambda: (
@@ -156,6 +158,13 @@ class Checkpoint(Hook):
     def on_step_end(self, trainer: Trainer) -> None:
         self._writer.check()
         self._check_data()
+        # What can't be saved should stop the run now. Step 2 also shows which tensors it needs.
+        if trainer.counter.step in (self._first_step, 2) and self.is_scheduled:
+            trainer.held.check()
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.schedule is not None and self.schedule.unit != "never"
 
     def _check_data(self) -> None:
         """Fail before saving weights that were trained on a file which has changed."""
@@ -168,6 +177,9 @@ class Checkpoint(Hook):
         self._wait_for_copies("checkpoint", step)
         captured: StateDict = {**state.capture(trainer), **self.extra}
         ranks = trainer.ranks
+        # A last checkpoint is worth writing anyway, for its weights. A resume from it is refused.
+        if not (trainer.ending or trainer.status is not Status.RUNNING):
+            refuse_unsaved(captured["processes"])
         if not (self._is_main or ranks.sharded):
             return
         snapshot = Snapshot.of(captured, self._copy)
@@ -213,15 +225,17 @@ class Checkpoint(Hook):
         """Wait until the checkpoints so far are written."""
         self._writer.wait()
 
+    def before_pause(self, trainer: Trainer) -> None:
+        """Save before any `on_train_end`, as a resume must not restore what that tears down."""
+        if self._saved_at != trainer.counter.step:
+            self.on_due(trainer)
+
     def on_train_end(self, trainer: Trainer) -> None:
         step = trainer.counter.step
         try:
             # After an exception the state may be from the middle of a step.
             if trainer.between_steps:
-                may_go_on = trainer.status in (Status.INTERRUPTED, Status.PAUSED)
-                if self._saved_at != step and may_go_on:
-                    self.on_due(trainer)
-                elif self._saved_at != step or _weights_to_keep(trainer):
+                if self._saved_at != step or _weights_to_keep(trainer):
                     self._wait_for_copies("last", step)
                     self._write_weights(trainer, "last", self.copy_weights(trainer), step)
                 if trainer.status.is_done:

@@ -118,6 +118,11 @@ class Loader(ABC):
     def limit_to(self, batches: int) -> None:
         self.limit, self.batches = batches, min(batches, self.batches or batches)
 
+    @property
+    def position_owners(self) -> list[Data]:
+        """The samplers and data sets whose state this loader saves."""
+        return self._position.owners
+
     def keeping_position(self) -> AbstractContextManager[None]:
         """Restores the position of stateful data on leaving the block."""
         return self._position.kept()

@@ -1,22 +1,25 @@
 """The state that decides a user's coming batches: of loaders, samplers and random generators."""
 
 import copy
-import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from types import ModuleType
+from types import MethodType, ModuleType
+from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from runner.common.tensors import rng
-from runner.common.tensors.attributes import ChangedAttributes, has_state_dict, is_plain
 from runner.common.tensors.containers import held_objects
+from runner.common.tensors.held import Keeper
+from runner.common.tensors.memory_layout import is_strided
+from runner.common.tensors.rebuild import Held
+from runner.common.tensors.walk import Kind, Node, Walk, has_state_dict
 from runner.common.types import Batch, Data, Sample, StateDict
+from runner.tasks.base import restore_old_attributes
 
 _LARGEST_ATTRIBUTE = 2**20
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -32,26 +35,27 @@ class Position:
     def __init__(self, owners: Iterable[Data]) -> None:
         distinct = {id(owner): owner for owner in owners}.values()
         self.owners = [one for one in distinct if has_state_dict(one) or hasattr(one, "__dict__")]
-        self._keepers = [
-            None if has_state_dict(owner) else ChangedAttributes(owner, partial(_is_watched, owner))
-            for owner in self.owners
-        ]
-        self._initial = [pickle.dumps(each.watched() if each else {}) for each in self._keepers]
+        self._keepers = [None if has_state_dict(e) else Keeper(_OrderWalk()) for e in self.owners]
+        for owner, keeper in zip(self.owners, self._keepers, strict=True):
+            if keeper:
+                keeper.add({"sampler": owner})
+        self._initial = [copy.deepcopy(e.save(whole=True)) if e else None for e in self._keepers]
 
     def get(self) -> list[StateDict]:
         return list(map(_state_of, self.owners, self._keepers))
 
     def set(self, states: list[StateDict]) -> None:
         parts = zip(self.owners, self._keepers, self._initial, copy.deepcopy(states), strict=False)
-        for owner, keeper, pickled, state in parts:
+        for owner, keeper, initial, state in parts:
             if "own" in state:
                 with rng.fork_rng(0):
                     owner.load_state_dict(state["own"])
-            elif keeper is not None:
-                if changed := keeper.changed():
-                    initial = pickle.loads(pickled)  # Our own bytes.
-                    vars(owner).update({name: initial[name] for name in changed if name in initial})
-                keeper.load_state_dict(state)
+            elif keeper and initial:
+                keeper.load(initial)
+                if "objects" in state:
+                    keeper.load(cast(Held, state))
+                else:
+                    restore_old_attributes(owner, state, torch.device("cpu"))
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -165,17 +169,27 @@ def reading_repeatably(dataset: Data, seed: int) -> Iterator[None]:
         yield
 
 
-def _state_of(owner: Data, keeper: ChangedAttributes | None) -> StateDict:
+def _state_of(owner: Data, keeper: Keeper | None) -> StateDict:
     if keeper is not None:
-        return copy.deepcopy(keeper.state_dict())
+        return copy.deepcopy(dict(keeper.save()))
     with rng.fork_rng(0):  # A loader may start an iterator to have a state.
         return {"own": copy.deepcopy(owner.state_dict())}
 
 
-def _is_watched(owner: object, name: str, value: object) -> bool:
-    """Whether to save an attribute, such as a sampler's epoch count. Data is too large."""
-    is_data = isinstance(owner, DataLoader | Dataset) or name in ("dataset", "data_source")
-    return not is_data and _size(value) <= _LARGEST_ATTRIBUTE
+class _OrderWalk(Walk):
+    """Keeps to a sampler's own state, such as its epoch count. Data is too large."""
+
+    def kind_of(self, value: object) -> Kind:
+        """A position never rewinds a model, or whatever a function can reach."""
+        kind = super().kind_of(value)
+        is_outside = kind is Kind.CODE or isinstance(value, nn.Module | MethodType)
+        return Kind.SERVICE if is_outside else kind
+
+    def left_out(self, node: Node) -> Container[str]:
+        held = node.attributes.items()
+        if isinstance(node.value, DataLoader | Dataset):
+            return {name for name, value in held if self.kind_of(value) is not Kind.RANDOM}
+        return {"dataset", "data_source", *(k for k, v in held if _size(v) > _LARGEST_ATTRIBUTE)}
 
 
 def _size(value: object) -> int:
@@ -183,7 +197,7 @@ def _size(value: object) -> int:
         parts = value.values() if isinstance(value, dict) else value
         return len(parts) * max(1, _size(next(iter(parts), None)))
     if isinstance(value, Tensor):
-        return value.untyped_storage().nbytes() // 4 if is_plain(value) else 0
+        return value.untyped_storage().nbytes() // 4 if is_strided(value) else 0
     return value.size if isinstance(value, np.ndarray) else 1
 
 

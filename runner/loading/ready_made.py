@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 
 from runner.common import findings
 from runner.common.tensors import rng
-from runner.common.tensors.attributes import has_state_dict
 from runner.common.tensors.containers import parts_of
 from runner.common.tensors.torch_compat import stop_kept_workers, stop_workers
+from runner.common.tensors.walk import has_state_dict
 from runner.common.types import Batch, Data, Sample, StateDict
 from runner.data.adapters import length_of
 from runner.distributed.ranks import Ranks

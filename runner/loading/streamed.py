@@ -11,9 +11,9 @@ from itertools import count, islice
 from torch.utils.data import IterableDataset, get_worker_info
 
 from runner.common.tensors import rng
-from runner.common.tensors.attributes import has_state_dict
 from runner.common.tensors.devices import to_device
 from runner.common.tensors.torch_compat import stop_workers
+from runner.common.tensors.walk import has_state_dict
 from runner.common.types import Data, Sample, StateDict
 from runner.data.adapters import length_of
 from runner.distributed.ranks import Ranks

@@ -12,7 +12,6 @@ import dataclasses
 import enum
 import io
 import pickle
-import sys
 import tempfile
 import threading
 import weakref
@@ -30,6 +29,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.tensors.memory_layout import as_integers, raw_bytes
+from runner.common.tensors.rebuild import imported
 from runner.common.tensors.torch_compat import STATE_DICT_VERSIONS
 from runner.common.types import Json, StateDict
 from runner.errors import StoreError
@@ -261,10 +261,7 @@ def serialize_record(record: object) -> tuple[str, object] | None:
 
 def imported_class(module: str, name: str) -> type | None:
     """The class, if its module is imported: a stored name never causes an import."""
-    found: object = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found if isinstance(found, type) else None
+    return found if isinstance(found := imported(f"{module}:{name}"), type) else None
 
 
 class SpillFile:

@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 
 from runner.common.artefacts import Artefact
 from runner.common.counter import Counter
-from runner.common.tensors.attributes import has_state_dict
+from runner.common.tensors.devices import map_tensors
+from runner.common.tensors.rng import set_generator_state
+from runner.common.tensors.walk import has_state_dict
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.data.targets import Targets
 from runner.errors import ArgumentError, ConfigError
@@ -127,6 +129,9 @@ class Task:
     conventions: Mapping[str, int] = MappingProxyType({})
     """What the task has inferred from batches, such as the axis of the classes. It is stored with
     the weights, so that a resume, predict and export agree. To add to it, assign a new mapping."""
+
+    not_saved: Sequence[str] = ("counter", "_deferred_checks", "_join_parts", "_on_model_output")
+    """Attributes that a checkpoint leaves out. A subclass's names add to these."""
 
     # Defaults for a subclass whose constructor doesn't call this one. `prepare` sets its loss.
     loss: Loss = None  # type: ignore[assignment]
@@ -352,3 +357,21 @@ def stateful_parts(owner: object, ignored: Container[str] = ()) -> dict[str, Sta
         # The counter, and a trainer that the task holds, are saved separately.
         if name != "counter" and getattr(part, "task", None) is not owner
     }
+
+
+def restore_old_attributes(owner: object, saved: StateDict, device: torch.device) -> None:
+    """Until checkpoints had `held`, they kept only an object's own attributes, each kind apart."""
+    held = held_by(owner)
+    for name in saved.get("parts", {}).keys() & held.keys():
+        cast(Stateful, held[name]).load_state_dict(saved["parts"][name])
+    for name, value in (saved["attributes"] | saved.get("parameters", {})).items():
+        if name in saved.get("on_device", ()):
+            value = map_tensors(value, lambda tensor: tensor.to(device))
+        old: ModelOutput = held.get(name)
+        are_tensors = isinstance(old, Tensor) and isinstance(value, Tensor)
+        if are_tensors and (old.shape, old.dtype) == (value.shape, value.dtype):
+            old.detach().copy_(value)  # Something else may refer to this very tensor.
+        else:
+            vars(owner)[name] = value
+    for name, state in saved["generators"].items():
+        set_generator_state(held.get(name), state)

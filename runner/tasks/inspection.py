@@ -169,7 +169,4 @@ def deferred_checks(task: Task) -> DeferredChecks:
 
 def watch_outputs(task: Task, watcher: Callable[[ModelOutput, Tensor], None] | None) -> None:
     """Have `Task.process` call `watcher` with each model output and its target. None stops that."""
-    if watcher is None:
-        vars(task).pop("_on_model_output", None)  # A checkpoint would save a None as state.
-    else:
-        task._on_model_output = watcher
+    task._on_model_output = watcher

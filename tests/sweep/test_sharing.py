@@ -242,8 +242,13 @@ def test_drawn_sweeps_equal_lone_runs(lab, seed):
     assert check(sweep) > sweep["steps_trained"]
 
 
+def test_a_models_own_state_is_shared(lab):
+    sweep = swept(lab, "model.habit=buffer,iterates,draws", "trainer.epochs=2,3")
+    assert check(sweep) > sweep["steps_trained"]
+
+
 def test_code_that_reads_the_budget_or_hides_state_does_not_share(lab):
-    rows = [{"model.habit": each} for each in ("counts", "global", "buffer", "iterates", "draws")]
+    rows = [{"model.habit": "global"}]
     rows += [{"data.habit": each} for each in ("counts", "in_place", "large", "long")]
     rows += [{"task.habit": each} for each in ("late", "notes", "caches")]
     rows += [{"model.scale": "${facts.total_steps}"}, {"+hooks.notes._target_": "own.Notes"}]

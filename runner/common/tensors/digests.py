@@ -8,13 +8,45 @@ import torch
 from torch import Tensor
 
 from runner.common.tensors.containers import parts_of
+from runner.common.tensors.memory_layout import is_strided
 
 MOST_BYTES = 2**28
+_ROW = 1021
 
 
 def short_digest(value: object, objects: bool = False) -> str:
     add_to(digest := hashlib.sha256(), value, objects)
     return digest.hexdigest()[:16]
+
+
+def checksum_of(array: Tensor | np.ndarray, may_sample: bool = False) -> tuple[object, ...]:
+    """Tells whether an array has changed, about as fast as memory can be read.
+
+    With `may_sample`, only some rows of a very large one are read, and its count of writes.
+    """
+    if isinstance(array, Tensor):
+        array = array.to_local() if hasattr(array, "to_local") else array
+        if torch.nn.parameter.is_lazy(array):
+            return ()
+        is_special = type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if is_special or array.is_quantized or not is_strided(array):
+            return (_writes_to(array),)
+    form: tuple[object, ...] = (tuple(array.shape), str(array.dtype))
+    if may_sample and array.nbytes > MOST_BYTES // 4:
+        form, array = (*form, _writes_to(array)), array[:: -(-array.nbytes * 16 // MOST_BYTES)]
+    if isinstance(array, Tensor):
+        flat = array.detach().as_subclass(Tensor).resolve_conj().contiguous().flatten()
+        raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy(force=True)
+    else:
+        raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    # A change moves the sum of its row and of its column, even if it only swaps two values.
+    end = len(raw) - len(raw) % (8 * _ROW)
+    rows = raw[:end].view(np.int64).reshape(-1, _ROW)
+    return *form, short_digest([rows.sum(0), rows.sum(1), raw[end:]] if end else raw)
+
+
+def _writes_to(array: Tensor | np.ndarray) -> int:
+    return array._version if isinstance(array, Tensor) and not array.is_inference() else 0
 
 
 def add_to(digest: "hashlib._Hash", value: object, objects: bool = False) -> None:

@@ -63,7 +63,7 @@ class Reference(Hook):
         self.weights = RunFolder(folder).weights("initial")
 
     def before_dry_run(self) -> None:
-        self._most_steps = 1
+        self._most_steps = 2
 
     def of(self, batch: Batch) -> Tensor:
         """The batch's log-probabilities, shaped (pairs, 2)."""

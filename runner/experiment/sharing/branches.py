@@ -36,7 +36,7 @@ from runner.experiment.provenance import record
 from runner.experiment.provenance.changes import NO_WORK, REPORTING_KEYS
 from runner.experiment.saved import SavedRun
 from runner.experiment.sharing.course import Course, adopt, rates_of
-from runner.experiment.sharing.held import changed_holder, held_state, outside_inputs
+from runner.experiment.sharing.held import held_state, outside_inputs
 from runner.experiment.sharing.request import KEPT, Releases, Sharing, may_differ
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.loading.indexed import IndexedLoader
@@ -305,7 +305,9 @@ class Brancher(Hook):
 
     def _changed_holder(self, trainer: Trainer) -> str | None:
         now = held_state(trainer, self.training, unsaved=True)
-        return changed_holder(trainer, self._unsaved, now)
+        changed = [name for name in now | self._unsaved if now.get(name) != self._unsaved.get(name)]
+        changed += (phrase.split()[0] for phrase in trainer.held.unsaved())
+        return next(iter(changed), None)
 
     def _agreed(self, obstacle: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(obstacle)), None)

@@ -8,18 +8,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from runner.common.trees import ABSENT
 from runner.common.types import StateDict
 from runner.engine.hook import Hook, Stage
 from runner.engine.hook_set import Log
-from runner.engine.state import HeldState
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, warn
 from runner.graph.snapshot import Snapshot
-from runner.integrations.lightning.classes import is_datamodule, own_classes
-from runner.integrations.lightning.driver import TORCH_ATTRIBUTES, Driver, attributes_of
+from runner.integrations.lightning.classes import is_datamodule
+from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.logbook import short_name, short_names
 from runner.integrations.lightning.stock import monitored
+from runner.tasks.base import restore_old_attributes
 
 
 class FitEvents(Hook):
@@ -39,7 +38,6 @@ class FitEvents(Hook):
             each.training = False
         restored, self._restored = self._restored, None
         driver.optimizers.updates = restored["updates"] if restored else 0
-        earlier = {each: attributes_of(each) for each in module.modules()}
         names = set(module.state_dict())
         with Snapshot() as snapshot:
             if restored and any(map(driver.hears, ("on_fit_start", "on_train_start"))):
@@ -57,7 +55,6 @@ class FitEvents(Hook):
                 f"The module makes '{added[0]}' as training starts, so its weights could not be "
                 "loaded again. Make that in __init__ or in setup."
             )
-        self._state = ModuleState(module, earlier, trainer.device)
         if restored:
             self._restore(restored)
             driver.logger.clear()  # The run has what the start hooks logged.
@@ -161,7 +158,7 @@ class FitEvents(Hook):
             added.pop("state_dict", None)
         if not driver.callbacks.all or _is_modules(of_callbacks["state_dict"], driver.module):
             del of_callbacks["state_dict"]
-        own = {"module": self._state.state_dict(), "logbook": driver.logbook.state_dict()}
+        own = {"module": _modes_of(driver.module), "logbook": driver.logbook.state_dict()}
         datamodule = driver.stand_in.datamodule
         # Under manual optimization, a module may add up gradients over several steps.
         weights = () if driver.optimizers.is_automatic else driver.module.named_parameters()
@@ -191,7 +188,7 @@ class FitEvents(Hook):
             driver.stand_in.datamodule.load_state_dict(state["datamodule"])
         driver.call("on_load_checkpoint", driver.checkpoint() | state["added"])
         own = processes[driver.ranks.rank % len(processes)]
-        self._state.load_state_dict(own["module"])
+        _restore_modes(driver.module, own["module"], driver.device)
         driver.logbook.load_state_dict(own["logbook"])
         if len(processes) != driver.ranks.size and own["logbook"]["entries"]:
             warn("With another number of processes, this epoch's logged means are approximate.")
@@ -230,44 +227,21 @@ class FitEnd(Hook):
             driver.callbacks.call("on_exception", error)
 
 
-class ModuleState:
-    """What a module holds besides its state dict: metrics' sums, attributes, modes and flags.
+def _modes_of(model: nn.Module) -> StateDict:
+    return {
+        "evaluating": [name for name, module in model.named_modules() if not module.training],
+        "frozen": [name for name, each in model.named_parameters() if not each.requires_grad],
+    }
 
-    Make this after the hooks that start training, which run again on a resume.
 
-    `earlier` has each module's attributes from before those hooks. An attribute that a hook
-    replaced is always saved, and the others only once they have changed.
-    """
-
-    def __init__(
-        self, model: nn.Module, earlier: Mapping[nn.Module, StateDict], device: torch.device
-    ) -> None:
-        self._model, self._device = model, device
-        self._parts: dict[str, HeldState] = {}
-        for path, module in model.named_modules():
-            if own_classes(module):
-                before, now = earlier.get(module, {}), attributes_of(module)
-                replaced = {name for name in now if before.get(name, ABSENT) is not now[name]}
-                self._parts[path] = HeldState(module, device, TORCH_ATTRIBUTES, replaced)
-
-    def state_dict(self) -> StateDict:
-        model, parts = self._model, self._parts.items()
-        stored = model.state_dict().keys()
-        return {
-            "attributes": {n: s for n, part in parts if any((s := part.state_dict()).values())},
-            "buffers": {name: each for name, each in model.named_buffers() if name not in stored},
-            "evaluating": [name for name, module in model.named_modules() if not module.training],
-            "frozen": [name for name, each in model.named_parameters() if not each.requires_grad],
-        }
-
-    def load_state_dict(self, state: StateDict) -> None:
-        for name, saved in state["attributes"].items():
-            self._parts[name].load_state_dict(saved)
-        for name, saved in state["buffers"].items():
-            owner, _, key = name.rpartition(".")
-            setattr(self._model.get_submodule(owner), key, saved.to(self._device, copy=True))
-        evaluating, frozen = set(state["evaluating"]), set(state["frozen"])
-        for name, module in self._model.named_modules():
-            module.training = name not in evaluating
-        for name, weight in self._model.named_parameters():
-            weight.requires_grad_(name not in frozen)
+def _restore_modes(model: nn.Module, state: StateDict, device: torch.device) -> None:
+    for name, saved in state.get("attributes", {}).items():  # Older checkpoints have these two.
+        restore_old_attributes(model.get_submodule(name), saved, device)
+    for name, saved in state.get("buffers", {}).items():
+        owner, _, key = name.rpartition(".")
+        setattr(model.get_submodule(owner), key, saved.to(device, copy=True))
+    evaluating, frozen = set(state["evaluating"]), set(state["frozen"])
+    for name, module in model.named_modules():
+        module.training = name not in evaluating
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name not in frozen)
