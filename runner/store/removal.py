@@ -31,7 +31,7 @@ _OWN_FOLDER = re.compile(
 )
 _OWN_FILE = re.compile(
     r"(run|sweep|result|graph|explanation|labels|scores|trace)\.json|config\.yaml"
-    r"|(metrics|artefacts/media)\.jsonl|metrics\.csv|splits\.npz|(train|output|\d+)\.log"
+    r"|(metrics|timing|artefacts/media)\.jsonl|metrics\.csv|splits\.npz|(train|output|\d+)\.log"
     r"|(init_from/)?(preprocessing\.json|trained_rows\.npz)"
     r"|optuna\.journal.*|\.(runner\.lock|metrics\.jsonl\.copy|\d+\.reply.*)|(.*/)?\..*\.partial"
     r"|weights/(initial|last|best(-\d+)?)\.(safetensors|shards/.*)"
