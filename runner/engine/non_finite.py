@@ -52,6 +52,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.faults = WeakIdKeyDictionary()  # The fault behind each tensor that is not finite.
         self.gradient: Fault | None = None  # The first fault to reach a parameter's gradient.
+        self.scalar: Fault | None = None  # The first to reach a single number, such as a loss.
         self._batches, self._made_by, self._base = batches, WeakIdKeyDictionary(), sys._getframe(1)
         self._layers = {id(each): path or "model" for path, each in model.named_modules()}
         for number, (batch, _) in enumerate(batches):
@@ -95,6 +96,7 @@ class Tracer(TorchFunctionMode):
                 is_meant = any(isinstance(each, float) and math.isinf(each) for each in arguments)
                 fault = self._fault(call, output, _of_constant(output) if is_meant else None)
             self.faults[output] = fault
+            self.scalar = self.scalar or (None if output.dim() or fault.cause == "mask" else fault)
         pending = [output.grad_fn]
         while pending:
             if (node := pending.pop()) and node.next_functions and self not in node.metadata:
@@ -123,8 +125,7 @@ class Tracer(TorchFunctionMode):
         node.register_hook(after)
 
     def _call(self, name: str, inputs: list[Tensor]) -> Call:
-        layer = line = ""
-        opened = None
+        layer, line, opened = "", "", None
         for frame, number in takewhile(lambda at: at[0] is not self._base, walk_stack(None)):
             code = frame.f_code
             module = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None

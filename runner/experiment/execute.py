@@ -109,7 +109,7 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         if brancher:
             state = brancher.start(trainer, state, output)
         result = _fit(trainer, training, state, str(run.folder.path))
-        if keeper and result.status is Status.FAILED:
+        if result.status is Status.FAILED:
             from runner.experiment.replay import add_cause
 
             add_cause(result, job, training, trainer, output)

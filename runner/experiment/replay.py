@@ -12,11 +12,9 @@ from tempfile import TemporaryDirectory
 from unittest.mock import Mock, patch
 
 from runner.common.files.json_files import write_json
-from runner.common.tensors.devices import autocast
 from runner.common.words import error_line, first_few
 from runner.display.output import Output
 from runner.distributed.ranks import Ranks
-from runner.engine.evaluation import evaluating
 from runner.engine.hook import RunInfo
 from runner.engine.non_finite import Call, Fault, Tracer, largest
 from runner.engine.trainer import Trainer
@@ -29,11 +27,10 @@ from runner.hooks.checkpoint import latest_checkpoint
 from runner.hooks.loggers import Tracker
 from runner.loading.base import Loader, MicroBatch
 from runner.loading.indexed import IndexedLoader
+from runner.loading.ready_made import BatchLoader
 from runner.store.places import is_sweep
 from runner.store.records import Result
 from runner.store.weights import is_finite
-from runner.tasks import as_result
-from runner.tasks.inspection import validation_model
 
 _LIMIT = "RUNNER_REPLAY_SECONDS"
 _UPDATE = Fault("The optimizer's update overflowed", "overflow", Call(""), [])
@@ -77,6 +74,8 @@ def add_cause(result: Result, job: Job, training: Training, failed: Trainer, out
     except BaseException as problem:
         reason = problem if isinstance(problem, RunnerError) else error_line(problem)
         error.args = (f"{error}\nNo replay has named the cause ({reason}).",)
+    if not training.config.settings.optimizer:
+        error.args = (str(error).replace("optimizer.lr", "learning rate"),)
 
 
 @dataclass
@@ -97,14 +96,15 @@ class _Replay:
         return fault if step >= self.last - 1 else self._run(first_traced=step)[1]
 
     def _in_validation(self) -> Fault | None:
-        trainer, model = self.failed, validation_model(self.failed.task, self.failed.model)
-        for loader in trainer.validation.sets.values():
-            with closing(loader), evaluating(model), autocast(trainer.precision, trainer.device):
+        trainer = self.failed
+        trainer.counter.reset()  # A task takes an evaluation at step 0 as a mere trial.
+        for name, loader in trainer.validation.sets.items():
+            with closing(loader):
                 for number, (batch, rows) in enumerate(loader.micro_batches(0)):
                     self._check_time()
-                    with Tracer(model, [(batch, rows)]) as tracer:
-                        loss = as_result(trainer.task.evaluate_batch(model, batch), rows).loss
-                    if fault := tracer.faults.get(loss):
+                    with Tracer(trainer.model, [(batch, rows)]) as tracer:
+                        found = trainer.score({name: BatchLoader([batch], loader.options)}).metrics
+                    if (fault := tracer.scalar) and not math.isfinite(found.get("val/loss", 0)):
                         text = _describe(fault, trainer, [(batch, rows)], self.last)
                         text += _rows(fault, rows, loader, self.training.data, 0, number)
                         return fault._replace(text=text)
@@ -173,7 +173,7 @@ def _describe(fault: Fault, trainer: Trainer, batches: list[MicroBatch], step: i
     advice, size = _ADVICE[fault.cause], largest(batches)
     if fault.cause == "overflow" and (step == 1 or size > 1e5):
         scaling = f"Scale down what goes into it (the batch has values of up to {size:.2g})"
-        advice = f"{scaling}, or lower optimizer.lr." if step > 1 else f"{scaling}."
+        advice = f"{scaling}, or try a lower optimizer.lr." if step > 1 else f"{scaling}."
     if fault.cause == "overflow" and trainer.precision == "fp16":
         advice += " fp16 ends at 65504, unlike trainer.precision=bf16."
     return f"A replay found the cause at step {step}: {fault.text}.\n{advice}"

@@ -141,6 +141,8 @@ class Lit(lightning.LightningModule):
         self.net = torch.nn.Linear(4, 1)
     def training_step(self, batch, index):
         return (self.net(batch[0]) * batch[0]).abs().sqrt().mean()
+    def validation_step(self, batch, index):
+        self.log("val_loss", (self.net(batch[0]) / batch[0]).abs().mean())
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 """,
@@ -148,3 +150,14 @@ class Lit(lightning.LightningModule):
     message = failure(project, "task=lightning", "model._target_=lit.Lit", "data.odd=0")
     assert re.search(r"backward pass of `sqrt`.* in Lit\[model\], at .*lit.py:7", message)
     assert message.endswith(": 17.")
+    Path("run").rename("first")
+    words = ["task=lightning", "model._target_=lit.Lit", "data._target_=own.both", "allow=[all]"]
+    assert re.search(r"(?s)`div` gave .*lit.py:9.*val set, from 0: 17\.$", failure(project, *words))
+
+
+@pytest.mark.slow
+def test_several_processes_say_how_to_get_a_replay(project):
+    project.write("own.py", OWN)
+    words = [*WORDS, "model.kind=log", "data.odd=0", "trainer.devices=2"]
+    assert "resume with trainer.devices=1" in project.run("train", *words, code=1).err
+    assert "`log` gave -inf" in project.run("resume", "run", "trainer.devices=1", code=1).err
