@@ -8,6 +8,7 @@ All contenders train `model=cnn` with fused AdamW, and each one's fastest epoch 
 """
 
 import argparse
+import json
 import os
 import tempfile
 import time
@@ -16,25 +17,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from benchmarks.processes import RUNNER, measure
 from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader
 from torchvision import datasets, io
 from torchvision.transforms import v2
 
-import runner
 from runner.domains.vision.models.cnn import CNN
 
 BATCH = 64
-epochs: list[float] = []
-
-
-class Stopwatch(runner.Hook):
-    def on_epoch_start(self, trainer: runner.Trainer) -> None:
-        self.began = time.perf_counter()
-
-    def on_epoch_end(self, trainer: runner.Trainer) -> None:
-        epochs.append(time.perf_counter() - self.began)
 
 
 def write_photos(folder: Path, count: int) -> Path:
@@ -49,18 +41,14 @@ def write_photos(folder: Path, count: int) -> Path:
 
 
 def ours(folder: Path, size: int, count: int, run: Path) -> tuple[float, float]:
-    """The seconds of an epoch, and of all else: decoding into the cache, and checkpoints."""
+    """The seconds of an epoch, and of all else: starting up, and decoding into the cache."""
     words = ["data=images", f"data.path={folder}", f"data.size={size}", "model=cnn", "split.val=0"]
     words += ["data.augment=[resized_crop,flip]", "task.mixup=0.2", f"loader.batch_size={BATCH}"]
-    words += [
-        f"trainer.epochs={count}",
-        f"run.dir={run}",
-        "hooks.watch._target_=__main__.Stopwatch",
-    ]
-    epochs.clear()
-    began = time.perf_counter()
-    runner.train([*words, "trainer.device=cpu"], quiet=True)
-    return min(epochs), time.perf_counter() - began - sum(epochs)
+    words += [f"trainer.epochs={count}", f"run.dir={run}", "trainer.device=cpu"]
+    whole = measure([RUNNER, "train", *words, "hooks.log.every=1", "hooks.log.unit=epoch"]).seconds
+    rows = map(json.loads, (run / "timing.jsonl").read_text().splitlines())
+    ends = [0, *{row["step"]: row["seconds"] for row in rows}.values()]
+    return np.diff(ends).min(), whole - ends[-1]
 
 
 def decode(path: str) -> torch.Tensor:
@@ -103,7 +91,6 @@ def main() -> None:
                 setting = f"{('PIL', 'tensors')[as_tensors]}, {workers} workers, {threads} threads"
                 peers[setting] = theirs(folder, size, given.epochs, workers, as_tensors)
                 print(f"{size} px, torchvision with {setting}: {peers[setting]:.2f} s", flush=True)
-            torch.set_num_threads(cores)
             seconds, rest = ours(folder, size, given.epochs, scratch / f"run{size}")
             print(
                 f"{size} px, runner: {seconds:.2f} s, {min(peers.values()) / seconds:.2f} times as "

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--env", type=Path, default=ROOT / ".venv-vision")
+    parser.add_argument("--env", type=Path, default=ROOT / "build" / "vision")
     parser.add_argument("checks", nargs="*", help="Parts of the names of the checks to run.")
     given = parser.parse_args()
     python = given.env.absolute() / ("Scripts" if os.name == "nt" else "bin") / "python"

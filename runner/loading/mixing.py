@@ -21,14 +21,14 @@ def mixed(
     if len(found) != 1 or not found[0].is_floating_point() or (cutmix and found[0].dim() != 4):
         raise DataError("task.mixup takes one float input, and task.cutmix images (N, C, H, W).")
     cuts = not mixup or (cutmix and random.random() < 0.5)
-    share = random.beta(*[cutmix if cuts else mixup] * 2)
+    share = random.beta(alpha := cutmix if cuts else mixup, alpha)
     x, own = found[0], (target,) if weight is None else (target, weight)
     blend, *other = _rows_before([x, *own], rows, options)
     if cuts:
         sides = np.array(x.shape[2:])
         centre, half = random.integers(sides), (sides * (1 - share) ** 0.5 / 2).astype(int)
-        box = (..., *map(slice, (centre - half).clip(0).tolist(), (centre + half).tolist()))
-        patch, blend = blend[box], x.clone()
+        down, across = map(slice, (centre - half).clip(0).tolist(), (centre + half).tolist())
+        patch, blend = blend[box := (..., down, across)], x.clone()
         blend[box], share = patch, 1 - patch.numel() / x.numel()
         if target.shape[-2:] == x.shape[2:]:  # A mask gets the other row's patch too.
             target, share = target.clone(), 1.0

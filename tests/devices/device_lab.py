@@ -131,6 +131,8 @@ SCENARIOS = {
     "table": f"{TABLE} data.path=table/rows.csv data.text=[note] data.text_features=8",
     "images": "data=images data.path=images/pictures data.size=8 data.crop=1 data.flip=true "
     "model=cnn model.channels=[3] model.batch_norm=true loader.batch_size=2",
+    "recipe": "data=images data.path=images/pictures data.size=8 data.crop=1 model=cnn "
+    "data.augment=[resized_crop,flip,trivial,erase] task.mixup=1 task.cutmix=1 loader.batch_size=2",
     "arrays": "data=arrays data.path=arrays.npz task=regression model.hidden=[8]",
     "mnist": "data=mnist data.path=idx model.hidden=[8] split.val=0.2",
     "hf": f"{TABLE} data.path=hf/rows.csv data.features=[note] model=hf "

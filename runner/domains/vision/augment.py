@@ -42,7 +42,7 @@ def checked_steps(given: Steps, own: OwnTransform | None) -> dict[str, float]:
     steps = {}
     for name in names:
         step = arguments.one_of("data.augment", name, USUAL)
-        steps[step] = number = given[name] if isinstance(given, Mapping) else USUAL[step]
+        steps[step] = number = given[str(name)] if isinstance(given, Mapping) else USUAL[step]
         if not isinstance(number, int | float) or not 0 <= number <= 1:
             raise ConfigError(f"data.augment.{step} must be from 0 to 1, not {number!r}.")
     return {step: USUAL[step] if n is True else n for step, n in steps.items() if n}
@@ -97,7 +97,7 @@ class AugmentedImages(ArrayData):
     def take(self, indices: Tensor, noise: Tensor | None = None) -> Batch:
         if noise is None:
             return super().take(indices)
-        seeds = (noise.numpy()[:, :2] * 2**24).astype(np.uint64) @ np.uint64([2**24, 1])
+        seeds = (noise.numpy()[:, :2] * 2**24).astype(np.uint64) @ np.array([2**24, 1], np.uint64)
         self.check_files()
         images, targets = to_device(self._each_alone(indices, seeds), self.device)
         if isinstance(shift := self.augment, CropAndFlip) and shift.crop:
@@ -164,7 +164,7 @@ class AugmentedImages(ArrayData):
         sizes = np.tile((height, width), (len(seeds), 1))
         boxes = random_boxes(seeds, "box", sizes, (0.02, 1 / 3), 3.3)
         boxes *= _uniform(seeds, "erase", 1) < self.steps["erase"]
-        top, left, bottom, right = torch.tensor(boxes.T[..., None, None], device=self.device)
+        top, left, bottom, right = to_device(torch.tensor(boxes.T[..., None, None]), self.device)
         y = torch.arange(height, device=self.device)[:, None]
         x = torch.arange(width, device=self.device)
         return ((top <= y) & (y < bottom)) & ((left <= x) & (x < right))

@@ -136,7 +136,8 @@ def decode_collection(
     with findings.recording():  # This split is provisional: decoding may reveal copies.
         parts = _split(collection, plan, failures, files.digests)
 
-    sizes, mean, std = headers[parts["train"], :2], known.get("mean"), known.get("std")
+    mean, std = (cast(PerChannel, known.get(key)) for key in ("mean", "std"))
+    sizes = headers[parts["train"], :2]
     if "size" not in known:
         height, width = _fitting_size(sizes)
         form = replace(form, height=height, width=width)

@@ -92,8 +92,8 @@ class OwnTransform:
         for key, value in own.items():
             other = np.array(given.get(key, value))
             if other != value if key == "resize" else not np.allclose(other, value, atol=2e-3):
-                _mismatch(f"has {key}={value}, but data.{key} is {given[key]}. Leave that out.")
-        settings = ", ".join(f"{key}={value}" for key, value in own.items())
+                _mismatch(f"has {key}={value!s}, but data.{key} is {given[key]}. Leave that out.")
+        settings = ", ".join(f"{key}={value!s}" for key, value in own.items())
         findings.decide(f"Only training calls data.transform. All else matches it by {settings}.")
         return found, mean, std
 

@@ -221,8 +221,8 @@ def _by_layer(
     top = max(ids.values())
     depths = {weight: top - ids.get(name, top) for name, weight in weights.items()}
     for taken, own in groups:
-        if not isinstance(rate := own.get("lr", lr), int | float):
-            raise ConfigError(f"{key}.layer_decay needs {key}.lr.")
+        if not isinstance(rate := own.get("lr", lr), int | float) or decay > 1:
+            raise ConfigError(f"{key}.layer_decay must be at most 1, and needs {key}.lr.")
         for depth in sorted({depths[weight] for weight in taken}):
             layer = [weight for weight in taken if depths[weight] == depth]
             cut.append((layer, own | {"lr": rate * decay**depth}))
