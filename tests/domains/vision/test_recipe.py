@@ -172,6 +172,6 @@ def test_the_recipe_resumes_and_is_the_same_in_workers_and_two_processes(photos,
         pair = (np.frombuffer(each, "f4") for each in (values, project.weights("whole")[name]))
         np.testing.assert_allclose(*pair, atol=1e-5)
     project.run("predict", "whole", "photos/a/0.jpg", "-o", "labels.csv")
-    assert "0.jpg," in (project.path / "labels.csv").read_text()
+    assert '"0.jpg","a"' in (project.path / "labels.csv").read_text()
     project.run("preview", *RECIPE, "-o", "sheet.png")
     assert (project.path / "sheet.png").exists()
