@@ -16,6 +16,7 @@ from runner.common.failures import is_out_of_memory
 from runner.common.files.json_files import write_json
 from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
+from runner.common.tensors.rebuild import code_named_in
 from runner.common.trees import escaped
 from runner.common.types import StateDict
 from runner.common.words import override
@@ -33,7 +34,7 @@ from runner.experiment import diagnosis
 from runner.experiment.assembly.data import limited, make_loaders
 from runner.experiment.assembly.optimizers import settings_of
 from runner.experiment.assembly.training import Training, build_training, schedule_of
-from runner.experiment.provenance import changes, fingerprint, record, versions
+from runner.experiment.provenance import changes, fingerprint, record, trust, versions
 from runner.experiment.provenance.same_data import matches_record
 from runner.experiment.saved import Job, SavedRun
 from runner.experiment.start import show_start, write_start
@@ -86,6 +87,8 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
         for hook in trainer.hooks.values() if job.is_dry else ():
             if shorten := getattr(hook, "before_dry_run", None):  # A hook may cut its work short.
                 shorten()
+        if job.is_dry and saver.is_scheduled:
+            saver.schedule, saver.keep = Schedule(1, "step"), None
         monitored = {trainer.monitor.metric: trainer.monitor.direction}
         run.record["directions"] = trainer.scores.val_directions | monitored
 
@@ -113,6 +116,9 @@ def execute(job: Job, ranks: Ranks, output: Output, signals: Signals) -> Result:
             from runner.experiment.replay import add_cause
 
             add_cause(result, job, training, trainer, output)
+        if (first := getattr(hooks.get("_stop"), "first", None)) is not None:
+            result.update(steps=first.steps, epochs=first.epochs, best=first.best)
+            result.metrics = result.metrics | first.metrics
         if keeper:
             with suppress(StoreError):  # A broken folder is reported when the result is written.
                 keeper.keep_late_imports(result.steps)
@@ -210,7 +216,7 @@ def _all_hooks(
         own["_test"] = FinalTest(load, saver, batches=1 if job.is_dry else None)
     if job.is_dry:  # A dry run builds its loggers to check their settings, but doesn't run them.
         kept = {key: hook for key, hook in training.hooks.items() if not key.startswith("loggers.")}
-        return own | kept | {"_stop": _StopAtOnce()}
+        return own | kept | {"_stop": _TwoSteps()}
     if worst := config.settings.hooks.worst:
         own["worst"] = WorstRows(saver, worst.rows, data.splits.val_origins)
     if (wanted := config.settings.hooks.baselines) and (wanted.linear or wanted.boosted):
@@ -233,11 +239,20 @@ def _late_test_sets(run: SavedRun, training: Training) -> dict[str, Loader]:
     return limited(make_loaders(only_test, config, device, training.ranks), config)
 
 
-class _StopAtOnce(Hook):
+class _TwoSteps(Hook):
+    """Ends a dry run. Its result is the first step's, and the second is there to prove a resume."""
+
     stage = Stage.DECIDE
+    first: Result | None = None
+
+    def on_step_start(self, trainer: Trainer) -> None:
+        self.first = result_of(trainer, "", Status.RUNNING) if trainer.counter.step else None
 
     def on_step_end(self, trainer: Trainer) -> None:
-        trainer.stop()
+        if trainer.counter.step > 1:
+            trainer.stop()
+        else:
+            trainer.hooks.catch_up(trainer)  # So that the checkpoint has an evaluation's effects.
 
 
 def _read_checkpoint(job: Job, ranks: Ranks) -> TrainerState | None:
@@ -252,6 +267,8 @@ def _read_checkpoint(job: Job, ranks: Ranks) -> TrainerState | None:
             )
         return None
     state = cast(TrainerState, ReadOnce(found))
+    if run.distrust and (named := code_named_in(state["processes"])):
+        raise trust.refusal(run.distrust, named)
     state["config"] = upgraded_config(state["config"], run.record)
     changes.refuse_unfit(state["config"], run.config.shown, folder.shown, job.changed)
     if "processes" in run.record["data"]:

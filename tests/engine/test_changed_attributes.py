@@ -226,3 +226,11 @@ def test_the_command_stops_after_the_first_step_and_can_be_told_to_go_on(folder)
     assert done.code and "task.scales['stream'] is a generator" in " ".join(done.err.split())
     assert json.loads(Path("a/result.json").read_text())["steps"] == 1
     assert folder.run("resume", "a", "allow=[unsaved_state]", "--json").json["steps"] == 8
+
+
+@pytest.mark.slow
+def test_a_dry_run_proves_a_resume_or_names_what_differs(folder):
+    done = folder.run("train", "--dry-run")
+    assert "repeats step 2 bit for bit" in done.out + done.err
+    said = " ".join(folder.run("train", "--dry-run", "model.habit=global", code=2).err.split())
+    assert "these differ: train/loss" in said and "model.0.weight" in said
