@@ -331,6 +331,15 @@ class Needy(Classifier):
         return {"label": self(x).argmax(1), "true": y, "name": [f"r{n}" for n in range(len(x))]}
 
 
+class Banked(Classifier):
+    """Like a nearest-neighbour probe, it has no loss for its first validation set."""
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        return torch.tensor(3.0) if dataloader_idx else None
+
+    on_validation_epoch_end = None
+
+
 class Bare(Classifier):
     def predict_step(self, batch, batch_idx, dataloader_idx=0):
         return self(batch).softmax(1), self(batch)[:, 0].squeeze()

@@ -380,3 +380,8 @@ def test_a_modules_checkpoint_callback_chooses_the_best_weights(project, lab):
 def test_no_callback_is_dropped(lab, more, message):
     with pytest.raises(runner.errors.UserError, match=message):
         train("Classifier", *more)
+
+
+def test_a_set_that_returns_no_loss_has_none(lab):
+    metrics = train("Banked", "data.val_sets=2", "trainer.epochs=1").metrics
+    assert (metrics["val/loss"], metrics["val/1/loss"], "val/0/loss" in metrics) == (3, 3, False)

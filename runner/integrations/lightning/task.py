@@ -229,7 +229,7 @@ class HeldOutPass:
         self._split = self._sets[0].partition("/")[0]
         self._prefix = "test" if self._split == "test" else "validation"
         self._stage = "test" if self._split == "test" else "val"
-        self._step, self._returned_loss = f"{self._prefix}_step", False
+        self._step, self._returned_loss = f"{self._prefix}_step", set[int]()
         self._loader = self._index = 0
         self._check_step()
         self._cleanup = ExitStack()
@@ -283,7 +283,7 @@ class HeldOutPass:
             named = (v for k, v in returned.items() if short_name(str(k), self._stage) == "loss")
             returned = next(named, None)
         is_loss = isinstance(returned, Tensor) and returned.dim() == 0
-        self._returned_loss |= is_loss
+        self._returned_loss |= {self._loader} if is_loss else set()
         return batch, returned if is_loss else None
 
     def finish(self, measured: dict[str, float], loss_name: str | None) -> dict[str, float]:
@@ -307,11 +307,12 @@ class HeldOutPass:
             driver.logger.clear()
         else:
             driver.logger.send(driver.trainer)
-        returned = any(driver.ranks.gather(self._returned_loss))
+        returned = sorted(set[int]().union(*driver.ranks.gather(self._returned_loss)))
         names = short_names((name for name, _ in logged), self._stage)
-        loss = self._loss_among(list(names), loss_name, returned)
-        keeps_loss = returned and loss is None
-        values = {k: v for k, v in measured.items() if keeps_loss or not k.endswith("/loss")}
+        loss = self._loss_among(list(names), loss_name, bool(returned))
+        kept = [f"{self._sets[number]}/loss" for number in returned if loss is None]
+        values = {k: v for k, v in measured.items() if k in kept or not k.endswith("/loss")}
+        values = {f"{self._split}/loss": values[kept[0]]} | values if kept else values
         own: dict[str, float] = {}
         for (name, loader), value in logged.items():
             prefixes = [self._split] if not loader else []
