@@ -154,7 +154,8 @@ class OwnTransform:
             return "stretch", None
         if max(tall.max(), wide.max()) < 0.6:
             _mismatch("shows only small parts, and validation whole images. Resize, then crop.")
-        is_fixed = (tall == (usual := float(np.median(tall)))).mean() > 0.5 and 0.1 < usual <= 1
+        usual = float(np.median(tall))
+        is_fixed = (abs(tall - usual) < 0.02).mean() > 0.5 and 0.1 < usual < 0.97
         return "pad" if usual > 1.5 else "crop", usual if is_fixed else None
 
     def _draws(self, shape: Shape, pixels: np.ndarray | int, count: int = 32) -> np.ndarray:
