@@ -25,6 +25,7 @@ from runner.graph.operators import tensors_in
 from runner.loading.dataset_state import held_generators, unwrapped
 from runner.store.snapshot import is_plain_tensor, is_shard
 from runner.tasks.base import stateful_parts
+from runner.tasks.ema import EMA
 from runner.tasks.inspection import validation_model
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class HeldState:
         named = trainer.step.optimizers.items()
         optimizers: dict[str, object] = {f"optimizer.{n}": each.optimizer for n, each in named}
         optimizers |= {f"scheduler.{n}": e.schedule.scheduler for n, e in named if e.schedule}
-        walk.close(*optimizers.values())
+        walk.close(*optimizers.values(), task.val_model if type(task.val_model) is EMA else None)
         self.keeper = Keeper(walk, trainer.device)
         hooks = {f"hooks.{name}": hook for name, hook in trainer.hooks.items()}
         roots = {"model": model, "trainer": trainer, **optimizers, "task": task}
@@ -121,7 +122,7 @@ class HeldState:
         for name, record in own["objects"].items():
             if "left_out" in record:
                 device = self._trainer.device if record["on_device"] else "cpu"
-                arrays[name] = self._unread.stand_in(name, *record["left_out"], device)
+                arrays[name] = self._unread.stand_in(name, device, *record["left_out"])
             elif isinstance(keys := arrays.get(name), list):
                 arrays[name] = reduce(getitem, keys, state)
         self._unread.is_unread |= own["unread"]
@@ -133,8 +134,9 @@ class HeldState:
         return [self._trainer.counter.total_steps, self._trainer.counter.total_epochs]
 
 
-def refuse_unsaved(processes: Iterable[StateDict]) -> None:
-    if unsaved := list(dict.fromkeys(each for own in processes for each in own["held"]["unsaved"])):
+def refuse_unsaved(processes: Iterable[object]) -> None:
+    states = (cast(StateDict, own)["held"] for own in processes)
+    if unsaved := list(dict.fromkeys(each for held in states for each in held["unsaved"])):
         findings.fail(
             "unsaved_state",
             f"Training changes what a checkpoint can't hold, so a resume would go on differently: "
@@ -181,7 +183,7 @@ class _UnreadTensors:
         is_unread = is_safe and self.is_unread.get(name, False) and type(value) is Tensor
         return is_unread or self._stand_ins.get(name) is value
 
-    def stand_in(self, name: str, shape: torch.Size, dtype: torch.dtype, device: object) -> Tensor:
+    def stand_in(self, name: str, device: object, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         tensor = self._stand_ins[name] = torch.zeros(shape, dtype=dtype, device=str(device))
         self.watch(name, tensor, -1)
         return tensor
@@ -203,7 +205,7 @@ class _Watched(Tensor):
 def _unwatch(value: object) -> Callable[[], None] | None:
     if type(value) is not _Watched:
         return None
-    value.__class__ = Tensor
+    value.__class__ = Tensor  # type: ignore[assignment]
     return vars(value).pop("on_read")
 
 
@@ -214,6 +216,6 @@ def _place(value: object) -> object:
     return None
 
 
-def _summary(value: object) -> object:
+def _summary(value: Tensor | None) -> object:
     """Equal in two processes if the first's copy serves both. Each process writes its own shard."""
-    return checksum_of(value) if hasattr(value, "dtype") and not is_shard(value) else None
+    return None if value is None or is_shard(value) else checksum_of(value)

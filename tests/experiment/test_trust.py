@@ -56,6 +56,22 @@ def change(file, **values):
     Path(file).write_text(json.dumps(yaml.safe_load(Path(file).read_text()) | values))
 
 
+def test_a_checkpoint_that_names_code_needs_trust(receive):
+    from runner.store import checkpoints
+    from runner.store.snapshot import Snapshot
+
+    receive("run.dir=a")
+    state = checkpoints.read_latest(Path("a/checkpoints"))
+    state["processes"][0]["held"]["objects"] |= {
+        "task": {"attributes": {"activation": ("new",)}},
+        "new": {"class": "builtins:function", "code": "torch.nn.functional:relu"},
+    }
+    checkpoints.write(Path("a/checkpoints"), 2, Snapshot.of(state))
+    with pytest.raises(TrustError, match="relu"):
+        runner.resume("a", ["trainer.steps=3"], quiet=True)
+    assert runner.resume("a", ["trainer.steps=3"], quiet=True, trust=True).steps == 3
+
+
 def test_its_code_runs_only_once_that_content_is_trusted(project, receive, marker):
     receive("model._target_=net.Net", "run.dir=a")
     for use in (

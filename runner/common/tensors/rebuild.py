@@ -47,9 +47,9 @@ def imported(name: str) -> object:
     return reduce(lambda at, key: getattr(at, key, None), path.split("."), sys.modules.get(module))
 
 
-def code_named_in(processes: Iterable[Mapping[str, StateDict]]) -> list[str]:
+def code_named_in(processes: Iterable[object]) -> list[str]:
     """The classes and functions that a checkpoint would bring in, besides containers and arrays."""
-    saved = (own.get("held", {}).get("objects", {}).values() for own in processes)
+    saved = (cast(StateDict, e).get("held", {}).get("objects", {}).values() for e in processes)
     made = (each for each in chain(*saved) if "lacking" not in each)
     names = {each.get("code") or each.get("class") for each in made}
     return sorted(names - {None, *map(name_of, (*walk.CONTAINERS, tuple, Tensor, np.ndarray))})
@@ -150,7 +150,7 @@ class Rebuilding:
             return found(record["device"]) if record["device"] else found()
         if not is_mutable:
             return self._build(found, list(map(self._find, record["items"])))
-        value = cast(type[object], walk.native_base(found)).__new__(found)
+        value: object = cast(type[object], walk.native_base(found)).__new__(found)
         if isinstance(value, nn.Module):
             nn.Module.__init__(value)
         elif isinstance(value, deque):
