@@ -265,6 +265,12 @@ def test_what_stops(damage, message):
         read()
 
 
+def test_a_missing_table_of_classes():
+    collection()
+    with pytest.raises(UserError, match="there is no file names"):
+        read(classes="names")
+
+
 def test_instances_as_one_class():
     collection()
     numbered_objects()
@@ -301,6 +307,14 @@ def test_masks_move_with_their_images(options):
     distances = images.movedim(1, -1)[..., None, :] * 255 - torch.tensor(COLOURS + 20.0)
     assert (distances.norm(dim=-1).argmin(-1) == masks).float().mean() > 0.95
     assert np.mean(masks.numpy() == targets(splits.train)) < 0.9
+
+
+@pytest.mark.parametrize("transform", [None, flipped])
+def test_large_images_keep_their_proportions(transform):
+    for number in range(2):
+        save(f"d/{number}.png", photo(scene(number, (150, 512))))
+        save(f"d/{number}_mask.png", scene(number, (150, 512)))
+    assert targets(read(transform=transform).train).shape == (2, 75, 256)
 
 
 def mixed_sizes():

@@ -109,8 +109,7 @@ def infer_encoding(
         elif value not in encoding.void:
             encoding.values[name] = value
     if len(encoding.values) < 2:
-        has = first_few(encoding.values) or "none"
-        raise DataError(f"Two or more classes are needed, but those of the masks are: {has}.")
+        raise DataError(f"Two or more classes are needed, but the masks have {[*encoding.values]}.")
     share = np.average([value in encoding.void for value in values], weights=masks.tally.pixels)
     if void is None and share > _MOST_VOID:
         findings.fail(

@@ -60,6 +60,8 @@ def load_segmentation(
         raise DataError(f"{path} has held-out images with masks, but none for training.")
     stored = Masks(mask_files)
     table = Path(classes).expanduser() if isinstance(classes, str) else classes
+    if isinstance(table, Path) and not table.is_file():
+        raise DataError(f"data.classes must be a file or a list, but there is no file {table}.")
     if classes is None:
         table = next((file for file in root.others if re.fullmatch(_TABLE, file.name, re.I)), None)
     void = [void] if isinstance(void, int | str) else void
