@@ -106,6 +106,7 @@ def decode_collection(
     plan: SplitPlan,
     skip_unreadable: bool,
     own: OwnTransform | None = None,
+    default_size: Sequence[int] = (),
 ) -> tuple[ImageFiles, np.ndarray, dict[str, np.ndarray], ImageFormat, Normalise]:
     """The files, their pixels, each split's rows, and the format and scaling that were chosen.
 
@@ -139,7 +140,7 @@ def decode_collection(
     mean, std = (cast(PerChannel, known.get(key)) for key in ("mean", "std"))
     sizes = headers[parts["train"], :2]
     if "size" not in known:
-        height, width = _fitting_size(sizes)
+        height, width = default_size or _fitting_size(sizes)
         form = replace(form, height=height, width=width)
     three_given = any(isinstance(each, Sequence) and len(each) == 3 for each in (mean, std))
     if "channels" not in known and headers[parts["train"], 2].all() and not three_given:

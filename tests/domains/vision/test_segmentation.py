@@ -189,6 +189,7 @@ def test_palettes_that_differ_by_file_go_by_colour():
     ("name", "text"),
     [
         ("class_dict.csv", "name,r,g,b\r\nsky,0,0,0\r\nred car,200, 30, 30\r\nVoid,30,30,200\r\n"),
+        ("classes.csv", "a,r,g,b,c\nsky,0.0,0,0,x\nred car,200,30,30,y\nvoid,30,30,200,z"),
         ("label_colors.txt", "0 0 0\tsky\n200 30 30\t\tred car\n\n30 30 200 Void"),
         ("labelmap.txt", "# label:rgb\nsky:0,0,0::\nred car:200,30,30::\nVoid:30,30,200::"),
         ("classes.csv", '\ufeffid;name;hex\n0;sky;#000000\n2;Void;#1E1EC8\n1;"red car";#c81e1e'),
@@ -255,6 +256,8 @@ def blurred_colours():
         (blurred_colours, "blurred edges"),
         (lambda: collection(np.zeros_like), "Two or more classes"),
         (lambda: Path("d/classes.txt").write_text("a,0\nb,1"), "values of no class.*: 2"),
+        (lambda: Path("d/classes.csv").write_text("name,b,g,r\na,0,0,0\nb,1,2,3"), "RGB colour"),
+        (lambda: Path("d/classes.txt").write_text("Name\na\nb"), "values of no class: 2"),
         (lambda: Path("d/train.txt").write_text("0\n1\n77"), "but absent: 77"),
     ],
 )

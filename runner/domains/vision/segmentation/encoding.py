@@ -21,8 +21,9 @@ Value = int | str
 """A value of a mask: a number, or a colour as `#rrggbb`."""
 Classes = Path | Sequence[str] | Mapping[str, Value] | None
 _Table = dict[str, list[Value]]
-_NUMBER = re.compile(r"(?<![^\s,;:(\[\"])(\d+|#[0-9a-fA-F]{6})(?![^\s,;:)\]\"])")
+_NUMBER = re.compile(r"(?<![^\s,;:(\[\"])(\d+|#[0-9a-fA-F]{6})(?:\.0)?(?![^\s,;:)\]\"])")
 _VOID_NAME = re.compile(r"_*(void|ignored?|unlabell?ed)_*", re.IGNORECASE)
+_HEADING = re.compile(r"(class|label)?[ _]?(names?)?", re.IGNORECASE)
 _MOST_VOID = 0.3
 
 
@@ -206,18 +207,18 @@ def _as_table(classes: Classes) -> _Table:
     if not isinstance(classes, Path):
         return {str(name): [] for name in classes or ()}
     rows = []
-    for line in read_lines(classes):
+    for line in (lines := read_lines(classes)):
         values = list(map(_as_value, _NUMBER.findall(line)))
         if len(values) > 2 and "#" not in line:
             values[-3:] = ["#" + "".join(f"{int(part):02x}" for part in values[-3:])]
-        rows.append((_NUMBER.sub("", line).strip(" \t,;:()[]\"'"), values))
-    if rows and rows[-1][1] and not rows[0][1]:
-        del rows[0]  # The header.
+        rows.append((re.split('[,;\t"]', _NUMBER.sub("", line).strip(" \t,;:()[]\"'"))[0], values))
+    if rows and not rows[0][1] and (rows[-1][1] or _HEADING.fullmatch(lines[0])):
+        rows = [] if re.search(r"\bb(lue)?\W+g", lines[0], re.I) else rows[1:]  # Refuses BGR.
     table = dict(rows)
     if len(set(map(len, table.values()))) != 1 or len(table.keys() - {""}) < len(rows):
         raise DataError(
             f"{classes} is no table of classes. Give each a line with its name, and perhaps its "
-            "value or colour, as in `road,7` or `road,128,64,128`. Or set data.classes."
+            "value or RGB colour, as in `road,7` or `road,128,64,128`. Or set data.classes."
         )
     return table
 

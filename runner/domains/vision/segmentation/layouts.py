@@ -60,8 +60,7 @@ def find_pairs(root: Folder, images: Pattern, masks: Pattern) -> tuple[Collectio
             mask_files += [pairs[image].path for image in own]
     collection.labels = [0] * len(mask_files)
     lone = [f.path for f in of_images if f not in pairs and splits[f] in (*collection.rows, "val")]
-    fix = "Give each a mask of the same name, an empty one if need be, or move it away."
-    leave_out("image", "without a mask", lone, fix)
+    leave_out("image", "without a mask", lone, "Add masks of the same names, empty if need be.")
     used = {*collection.files, *mask_files, *lone}
     leave_out("file", "of no pair", [file.path for file in files if file.path not in used])
     return collection, mask_files

@@ -72,12 +72,11 @@ def load_segmentation(
     if old := inherited.preprocessing(SegmentationPreprocessing):
         size, channels = size or old.form.shape[1:], channels or old.form.channels
         mean, std = mean or old.normalise.mean, std or old.normalise.std
-    elif size is None and not own:
-        usual = np.median(stored.shapes[collection.rows["train"]], 0)
-        size = [math.ceil(side * min(1, _LONGEST_SIDE / usual.max())) for side in usual]
+    usual = np.median(stored.shapes[collection.rows["train"]], 0)
+    fitting = [math.ceil(side * min(1, _LONGEST_SIDE / usual.max())) for side in usual]
     options: dict[str, object] = {"size": size, "channels": channels, "mean": mean, "std": std}
     options |= {"resize": "stretch", "background": "auto", "pretrained": None}
-    decoded = decode_collection(collection, options, SplitPlan.of(split), False, own)
+    decoded = decode_collection(collection, options, SplitPlan.of(split), False, own, fitting)
     files, pixels, parts, form, scale = decoded
     stored.check_fit(collection.files)
 
@@ -92,7 +91,7 @@ def load_segmentation(
         sizes = [photo.shape[:2] for photo in photos]
         flat = np.split(stored.resized(ids, sizes), np.prod(sizes, 1).cumsum()[:-1])
         whole = list(map(np.reshape, flat, sizes))
-    train = every.subset(torch.from_numpy(parts["train"]))
+    train = every.subsets(parts)["train"]
     data["train"] = augmented(train, steps, own, photos=photos, masks=whole, void=VOID)
     content = (files.digest, stored.digest, encoding, collection.rows)
     val_files = [collection.files[row] for row in parts.get("val", ())]
