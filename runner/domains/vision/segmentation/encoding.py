@@ -190,7 +190,7 @@ def _is_void(masks: Masks, values: list[Value], found: list[Value], table: _Tabl
 def _check_instances(masks: Masks, found: list[Value]) -> None:
     """Fail if each mask counts its objects from 1, so that a value means nothing across masks."""
     tally = masks.tally[np.isin(masks.tally.number, [v for v in found if isinstance(v, int) and v])]
-    highest = list(dict(zip(tally.file, tally.number, strict=True)).values()) or [0]
+    highest = list(dict(zip(tally["file"], tally["number"], strict=True)).values()) or [0]
     vary = len(set(highest)) > 2 and 3 < max(highest) > 4 / 3 * np.median(highest)
     if (vary and len(tally) > 0.9 * sum(highest)) or len(found) > 255:
         findings.fail(

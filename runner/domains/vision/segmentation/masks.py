@@ -76,8 +76,8 @@ class Masks:
                 records += len(tally[0])
                 advance(1)
         ends = np.cumsum([0, *(each.shape[1] for each in runs)])
-        joined = {"tally": np.hstack(tallies), "runs": np.hstack(runs), "ends": ends}
-        return {**joined, "shapes": np.array(shapes)}, modes
+        every, joined = np.hstack(tallies), np.hstack(runs)
+        return {"tally": every, "runs": joined, "ends": ends, "shapes": np.array(shapes)}, modes
 
 
 def _upright(path: Path) -> tuple[tuple[int, int], int]:
