@@ -1,6 +1,7 @@
 """Models with a frozen part, and data and hooks for them. test_frozen.py copies this file."""
 
 import os
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -22,9 +23,10 @@ class Counted(nn.Conv2d):
 class Quirk(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.calls = kind, 0
+        self.kind, self.calls, self.settings = kind, 0, SimpleNamespace(shift=0.0)
 
     def forward(self, x):
+        x = x + self.settings.shift
         if self.kind == "counts":
             self.calls += 1
         if self.kind == "mixes":
@@ -140,6 +142,8 @@ class Change(runner.Hook):
         step, backbone = trainer.counter.step, trainer.model.backbone
         if step == 7 and self.kind == "weights":
             backbone[4].weight.data.neg_()
+        if step == 7 and self.kind == "helper":
+            backbone[1].settings.shift = 0.5
         if step == 7 and self.kind == "mode":
             backbone.train()
         if step == 7 and self.kind == "thaw":

@@ -97,7 +97,7 @@ def test_what_may_differ_is_not_kept(project, train, settings, reason):
         assert "For validation, the frozen part is computed once" in said("kept")
 
 
-@pytest.mark.parametrize("kind", ["weights", "mode", "thaw", "global"])
+@pytest.mark.parametrize("kind", ["weights", "helper", "mode", "thaw", "global"])
 def test_a_change_to_the_part_ends_it(project, train, kind):
     settings = CHANGE | {"hooks.change.kind": kind}
     train("plain", settings | {"trainer.cache_frozen": "false"})

@@ -53,7 +53,7 @@ class ByReference(ModelTransform[Reference]):
             stays_frozen = is_training and context.config.settings.unfreeze_at is None
             stored = _reference_to(source, weights) if stays_frozen else None
         elif stored and (context.data or moved):  # The model was built without its weights.
-            stored = cast(Reference, stored | {"name": str(moved or stored["name"])})
+            stored = stored | {"name": str(moved or stored["name"])}
             for name, values in _resolved(stored).items():
                 weights[name].detach().copy_(values.detach())
         if stored and is_training:

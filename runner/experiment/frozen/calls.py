@@ -44,5 +44,5 @@ def intercepting(module: nn.Module, handler: Forward) -> Iterator[None]:
 
 def tensors_in(value: Batch) -> list[Tensor]:
     found: list[Tensor] = []
-    map_tensors(value, lambda tensor: (found.append(tensor), tensor)[1])
+    map_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     return found

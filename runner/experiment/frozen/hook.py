@@ -150,7 +150,7 @@ class CacheFrozen(Hook):
         """For `training` and `validation`: the part and a digest of it, or None if none is kept."""
         self._tables: dict[str, Table | None] = {}
         self._installed = ExitStack()
-        self._is_dry = self._is_due = False
+        self._is_dry, self._is_due, self._is_watchful = False, False, True
 
     def before_dry_run(self) -> None:
         self._is_dry = True
@@ -159,8 +159,7 @@ class CacheFrozen(Hook):
         if trainer.counter.step and not self._chosen:  # The run began without the cache.
             self._chosen = {"training": None, "validation": None}
         optimizers = (each.optimizer for each in trainer.step.optimizers.values())
-        parts = (trainer.task, *trainer.hooks.values(), *optimizers)
-        names = [type(each).__module__ for each in parts]
+        names = [type(x).__module__ for x in (trainer.task, *trainer.hooks.values(), *optimizers)]
         names.append(str(lookup(trainer.run.config if trainer.run else {}, "model._target_", "")))
         # runner's own code changes a frozen part only between epochs.
         self._is_watchful = not all(name.startswith(("runner.", "torch.")) for name in names)
@@ -171,13 +170,16 @@ class CacheFrozen(Hook):
     def on_evaluation_start(self, trainer: Trainer) -> None:
         self._install(trainer, "validation", is_due=True)
 
-    def on_step_end(self, *_: object) -> None:
+    def on_step_end(self, trainer: Trainer, metrics: object = None) -> None:
         self._installed.close()
 
     on_evaluation_end = on_train_end = on_step_end
 
     def state_dict(self) -> StateDict:
-        return {"chosen": dict(self._chosen)}
+        # A resume compares only the modules' own values, so a changed helper is noted here.
+        tables = self._tables.items() if self._is_watchful else ()
+        ended = [use for use, table in tables if table and table.part.state()[1] != table.state[1]]
+        return {"chosen": self._chosen | dict.fromkeys(ended)}
 
     def load_state_dict(self, state: StateDict) -> None:
         self._chosen = dict(state["chosen"])
@@ -225,7 +227,7 @@ class CacheFrozen(Hook):
             findings.decide(f"The frozen part is not cached for {use}: {reason}.")
         if use == "training" and (signal := int(trainer.ranks.all_reduce_max(trainer.signal)[0])):
             raise Interrupted(signal)
-        self._chosen[use] = table and table.name
+        self._chosen[use] = table.name if table else None
         if table:
             findings.decide(f"For {use}, the frozen part is computed once: {table.part.name}.")
         return None if self._is_dry else table

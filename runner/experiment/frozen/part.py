@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
 from typing import ClassVar
 from weakref import WeakValueDictionary
@@ -142,7 +143,7 @@ class Part:
         lengths = (mask != 0).sum(1)
         if not np.array_equal(mask, np.arange(mask.shape[1]) < lengths[:, None]):
             raise UnfitError("its inputs are not padded on the right")
-        return Rows(*mask.shape, lengths.tolist())
+        return Rows(len(mask), mask.shape[1], lengths.tolist())
 
     def keys(self, call: Call, rows: Rows) -> list[bytes]:
         """A digest of each row's inputs, whatever its padding."""
@@ -236,8 +237,10 @@ class Part:
         """All that the part computes with: its modules' own values, and those of their helpers."""
         own, held, helpers = list[object](), list[object](), dict[int, Batch]()
         for module in self.inside:
-            skipped = "forward" if module is self.owner else ""
-            _flatten([v for name, v in vars(module).items() if name != skipped], own, helpers)
+            # A private enum may only note the last call of `train`, as in transformers.
+            seen = {k: v for k, v in vars(module).items() if k[0] != "_" or not isinstance(v, Enum)}
+            seen["forward"] = None if module is self.owner else seen.get("forward")
+            _flatten(map(seen.get, sorted(seen)), own, helpers)
         for module in self.around:  # Their lists and private names serve the rest of the model.
             public = {k: v for k, v in vars(module).items() if k[0] != "_" and type(v) in _SCALARS}
             tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]

@@ -83,10 +83,9 @@ def _trace(
         if not trained.isdisjoint(own):
             raise Reached
         output = forward(*call[0], **call[1])
-        for weight in (each for each in own if each.dim() > 1):
-            if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                used.add(weight)
-                work += weight[0].numel() * _size(output)
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            used.update(matrices := [each for each in own if each.dim() > 1])
+            work += sum(each[0].numel() for each in matrices) * _size(output)
         if is_outermost and module in frozen:
             steps.append(_Step([*path], work, _size(output)))
             cuts.append((len(steps), steps[-1]))
@@ -236,7 +235,7 @@ def _is_close(one: Tensor, padded: Tensor) -> bool:
     """Whether their first rows agree within rounding. A GPU may multiply in TensorFloat-32."""
     is_narrow = one.dtype.itemsize < 4 or torch.is_autocast_enabled(one.device.type)
     rounding = 3e-2 if is_narrow else 1e-4 if one.is_cpu else 3e-3
-    row, other = one[0].float(), padded[0, *map(slice, one.shape[1:])].to(one.device)
+    row, other = one[0].float(), padded[0][tuple(map(slice, one.shape[1:]))].to(one.device)
     return bool((row - other).norm() <= rounding * row.norm())
 
 
