@@ -240,6 +240,9 @@ class Normed(Classifier):
         return [optimizer], [lr_scheduler.StepLR(optimizer, 1, 0.8)]
 
 
+class OwnSWA(pl.callbacks.StochasticWeightAveraging): ...
+
+
 class Thaw(pl.callbacks.BaseFinetuning):
     def freeze_before_training(self, pl_module):
         self.freeze(pl_module.backbone, train_bn=False)

@@ -250,6 +250,7 @@ CALLBACKS = {
         {"swa_lrs": 0.03, "swa_epoch_start": 1, "annealing_epochs": 2},
     ),
     "backbone": ("Normed", STOCK + "BackboneFinetuning", {"unfreeze_backbone_at_epoch": 1}),
+    "own swa": ("Normed", "lab.OwnSWA", {"swa_lrs": 0.03, "swa_epoch_start": 2}),
     "thaw": ("Normed", "lab.Thaw", {}),
     "stop": ("Older", "pytorch_lightning.callbacks.EarlyStopping", STOP),
     "own": ("Older", "lab.Nudge", {}),

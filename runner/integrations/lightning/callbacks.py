@@ -46,9 +46,8 @@ class Callbacks:
 
     def keep_validated(self) -> None:
         """A user's EMA swaps its average in for validation, so the best weights are those."""
-        driver = self._driver
         if any(name.startswith("on_validation_") for e in self.all for name in own_methods(e)):
-            driver.validated = map_tensors(driver.module.state_dict(), host_copy)
+            self._driver.validated = map_tensors(self._driver.module.state_dict(), host_copy)
 
     def checkpoint(self) -> StateDict:
         """Lightning's checkpoint without the optimizers, as the callbacks leave it."""
@@ -71,6 +70,8 @@ class Callbacks:
         for optimizer, restored in groups.items():  # BaseFinetuning puts in its own, older, copy.
             optimizer.param_groups = restored
         # SWA makes its scheduler again as an epoch starts, which a resume may be past.
+        for swa in self._swa:
+            swa._initialized = False  # A subclass's attributes have been restored already.
         driver.is_after_step = True
         self.call("on_train_epoch_start", only=self._swa)
         driver.is_after_step = False
