@@ -69,7 +69,7 @@ def build_components(
     """Build the task and model. Lazy modules are sized from `source`: data, or a weights file."""
     task = _build_task(config, counter)
     data = source if isinstance(source, RunData) else None
-    offered = getattr(task, "model_arguments", lambda *_: {})(config, data)
+    offered: dict[str, object] = getattr(task, "model_arguments", lambda *_: {})(config, data)
     model = ranks.build(partial(_build_model, config, device, config.facts | offered))
     context = ModelContext(config, task, model, data, device, ranks)
     transforms = _transforms(config)
