@@ -1,7 +1,4 @@
-"""Following NaN and infinity through one step, back to the operation that made them.
-
-Only those that reach the loss or a weight's gradient are at fault, unlike an attention mask's.
-"""
+"""Following the NaN or infinity in a step's loss or gradients back to what first made it."""
 
 import math
 import re
@@ -99,14 +96,14 @@ class Tracer(TorchFunctionMode):
             self.scalar = self.scalar or (None if output.dim() or fault.cause == "mask" else fault)
         pending = [output.grad_fn]
         while pending:
-            if (node := pending.pop()) and node.next_functions and self not in node.metadata:
+            if (node := pending.pop()) and node.next_functions and self not in _notes(node):
                 kept = fault if fault and fault.cause != "mask" else None
                 self._watch(node, earlier.get(node) or call, kept)
                 pending += (each for each, _ in node.next_functions)
 
     def _watch(self, node: Node, call: Call, forward: Fault | None) -> None:
         """Follow a node of the backward pass. `forward` is a fault in the values that it kept."""
-        notes, earlier = node.metadata, [each for each, _ in node.next_functions]
+        notes, earlier = _notes(node), [each for each, _ in node.next_functions]
         notes[self] = None  # Replaced by the fault of the gradient that the node gets.
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             call = call._replace(name=f"`{node.name()}`")
@@ -118,7 +115,7 @@ class Tracer(TorchFunctionMode):
                     own = call._replace(name=f"The backward pass of {call.name}", largest=size)
                     fault = notes[self] or forward or self._fault(own, gradient, None)
                     self.faults[gradient] = fault
-                    target.metadata[self] = target.metadata.get(self) or fault
+                    _notes(target)[self] = _notes(target).get(self) or fault
                     if not target.next_functions:
                         self.gradient = self.gradient or fault
 
@@ -157,6 +154,9 @@ def largest(values: object) -> float:
     return max((t.to_dense().abs().nan_to_num(0, 0, 0).max().item() for t in floats), default=0.0)
 
 
+def _notes(node: Node) -> dict[Tracer, Fault | None]:
+    return node.metadata  # type: ignore[return-value]  # torch types this property as a method.
+
+
 def _of_constant(tensor: Tensor) -> Cause:
-    """Infinity that no arithmetic has made is taken to be a mask."""
-    return "given" if tensor.isnan().any() else "mask"
+    return "given" if tensor.isnan().any() else "mask"  # Infinity without arithmetic is a mask.
