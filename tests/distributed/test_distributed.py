@@ -60,7 +60,10 @@ SAME = {
     "numbers": ["+data.kind=numbers", "task=regression", "+model.outputs=1"],
     "stream": ["+data.kind=stream", "loader.batch_size=8", "trainer.accumulate=2"],
     "batches": ["+data.kind=batches", "evaluators=[classification_error,sum]"],
-    "workers": ["+data.kind=noisy", "loader.workers=1", "allow=[augmented_held_out]"],
+    "workers": [
+        *("+data.kind=noisy", "allow=[augmented_held_out]"),
+        *("loader.workers=1", "loader.seeding=sample"),
+    ],
     "thawed": ["freeze=[stem]", "+hooks.thaw._target_=lab.Thaw"],
     "bf16": ["trainer.precision=bf16", "optimizer=sgd", "evaluators=[]", "model=mixed"],
     "fp16": ["trainer.precision=fp16", "optimizer=sgd", "evaluators=[]", "trainer.clip_norm=1"],
