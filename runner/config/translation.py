@@ -42,7 +42,9 @@ class Translation:
         try:
             found = self.config.resolved(key)
         except SettingError as error:
-            self.problems.append(Problem(key, error.problem, file_of(key, self._origins)))
+            self.problems.append(
+                Problem(key, error.problem.replace("\n", " "), file_of(key, self._origins))
+            )
             return default
         return default if found is None else found
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from runner.common import plugins
 from runner.common.signatures import signature
+from runner.common.tensors.digests import short_digest
 from runner.common.types import Data
 from runner.data.splits import Splits
 
@@ -86,7 +87,7 @@ class DataAdapter:
 
     def fingerprint(self, data: Data) -> str | None:
         """A short digest of the content, to notice that it changed. None if it isn't known."""
-        return None
+        return short_digest(data) if isinstance(data, Tensor | np.ndarray) else None
 
     def is_shard(self, data: Data) -> bool:
         """Whether `data` is only this process's share already."""

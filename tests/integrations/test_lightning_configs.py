@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import runner
 from runner.config import compose
-from runner.errors import ConfigError, RunnerWarning
+from runner.errors import ConfigError, DataError, RunnerWarning
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 CODE = """
@@ -20,15 +20,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 
 class Data(L.LightningDataModule):
-    def __init__(self, batch_size, root=None, divides=False):
+    def __init__(self, batch_size, root=None):
         super().__init__()
-        self.batch_size, self.divides = batch_size, divides
+        self.batch_size = batch_size
         x = torch.randn(40, 3, generator=torch.Generator().manual_seed(1))
         self.rows = TensorDataset(x, x.sum(1, keepdim=True))
 
     def train_dataloader(self):
-        parts = self.trainer.world_size if self.divides else 1
-        return DataLoader(self.rows, self.batch_size // parts)
+        return DataLoader(self.rows, self.batch_size * self.trainer.world_size)
 
     def val_dataloader(self):
         return DataLoader(TensorDataset(*(each * 2 for each in self.rows.tensors)), 4)
@@ -191,15 +190,31 @@ def test_a_run_is_continued_scored_and_swept(project):
         runner.train([*words, "run.dir=cut"], quiet=True, **WHERE)
     runner.train([*words, "ckpt_path=cut/checkpoints/last.ckpt"], quiet=True, **WHERE)
     assert project.weights("cut") == project.weights("whole")
-    assert "test/score" in project.run("eval", "cut", "--split", "test").out
+    assert "test/score" in runner.evaluate("cut", split="test", quiet=True).metrics
     swept = project.run("train", *FLAGS, "-m", "model.lr=1e-6,0.05", "sweep.jobs=1", "--json")
     assert json.loads(swept.out)["best"]["trial"] == 1
 
 
-@pytest.mark.parametrize("words", [["batch_size=4"], ["batch_size=8", "divides=true"]])
-def test_a_batch_size_is_that_of_each_process(project, words):
+def test_a_data_module_sees_the_processes_and_gives_the_batches_of_each(project):
     runner.train(["datamodule.batch_size=8", "run.dir=one"], quiet=True, **WHERE)
-    words = [f"++datamodule.{word}" for word in words]
-    project.run("train", *FLAGS, *words, "trainer.devices=2", "run.dir=two")
+    project.run("train", *FLAGS, "datamodule.batch_size=2", "trainer.devices=2", "run.dir=two")
     one, two = (load_file(f"{run}/weights/last.safetensors") for run in ("one", "two"))
     torch.testing.assert_close(one, two)
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_a_resume_notices_other_rows_in_a_split_tensor(project, combined):
+    loader = "DataLoader(random_split(torch.from_numpy(default_rng().random((9, 3))), [8, 1])[0])"
+    project.write(
+        "unseeded.py",
+        "from mine import *\nfrom numpy.random import default_rng\n"
+        "from torch.utils.data import random_split\n"
+        "class Rows(L.LightningDataModule):\n"
+        f"    def train_dataloader(self): return {f'[{loader}] * 2' if combined else loader}\n"
+        "class Plain(Net):\n"
+        "    def training_step(self, batch, i): return self(batch[0].float()).sum()\n",
+    )
+    words = ["datamodule._target_=unseeded.Rows", "model._target_=unseeded.Plain", "callbacks=null"]
+    runner.train([*words, "model.epochs=null", "run.dir=run"], quiet=True, **WHERE)
+    with pytest.raises(DataError, match="data has changed"):
+        runner.resume("run", ["trainer.epochs=3"], quiet=True)

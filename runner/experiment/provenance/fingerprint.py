@@ -62,7 +62,7 @@ def describe(splits: Splits, loaders: Mapping[str, Loader], ranks: Ranks) -> Dat
     record: DataRecord = {"fingerprint": "", "probes": {}, "rows": rows}
     if ranks.is_main or is_own:
         record["fingerprint"] = whole = fingerprint(splits)
-        record["probes"] = _probe_training_rows(splits, train) | _content_digests(splits)
+        record["probes"] = _probe_training_rows(splits, train) | content_digests(splits)
         record["held_out"] = {name: _rows_digest(splits, name, whole) for name in list(splits)[1:]}
     if is_own:
         record["processes"] = ranks.gather(record.copy())
@@ -82,7 +82,7 @@ def probes_agree(
 ) -> bool:
     """Whether the recorded probes still match. Rows that this epoch has used aren't loaded."""
     of_sets = {name: digest for name, digest in probes.items() if not name.isdigit()}
-    if of_sets and of_sets != _content_digests(splits):
+    if of_sets and of_sets != content_digests(splits):
         return False
     probes = {row: digest for row, digest in probes.items() if row not in of_sets}
     if not probes or not isinstance(loader, DatasetLoader):
@@ -96,7 +96,7 @@ def require_same_everywhere(splits: Splits, loaders: Mapping[str, Loader], ranks
     """Raise unless all processes have the same data. Sets that shard themselves are exempt."""
     sets, train = splits.sets(), loaders["train"]
     shared = {name: each for name, each in sets.items() if not has_own_rows(loaders.get(name))}
-    digests = [digest for name, digest in _content_digests(splits).items() if name in shared]
+    digests = [digest for name, digest in content_digests(splits).items() if name in shared]
     if len(shared) == len(sets) or splits.fingerprint:
         digests.append(fingerprint(splits))
     else:
@@ -169,7 +169,7 @@ def _is_regular(targets: Tensor) -> bool:
     return is_ordered and 2 * kinds <= len(ids)
 
 
-def _content_digests(splits: Splits) -> dict[str, str]:
+def content_digests(splits: Splits) -> dict[str, str]:
     """The digest of each set whose adapter knows its content, by the set's name."""
     found = {}
     for name, data in splits.sets().items():

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from runner.common import plugins
 from runner.common.tensors import rng
+from runner.common.tensors.digests import short_digest
 from runner.common.types import Batch, Data
 from runner.config import Config
 from runner.config.arguments import parameters_of
@@ -20,7 +21,7 @@ from runner.data.adapters import DataAdapter, TrainerOptions
 from runner.data.splits import Splits
 from runner.errors import DataError
 from runner.experiment.assembly.data import RunData, read_data
-from runner.experiment.provenance.fingerprint import fingerprint
+from runner.experiment.provenance.fingerprint import content_digests, fingerprint
 from runner.integrations.lightning import classes, stand_in
 from runner.integrations.lightning.classes import from_lightning, own_methods
 
@@ -63,7 +64,8 @@ class DataModuleAdapter(DataAdapter):
 
     def fingerprint(self, data: Combined) -> str | None:
         sets = (getattr(each, "dataset", each) for each in data.combined_loaders)
-        return fingerprint(Splits(None, {str(number): each for number, each in enumerate(sets)}))
+        parts = Splits(None, {str(number): each for number, each in enumerate(sets)})
+        return short_digest([fingerprint(parts), content_digests(parts)], objects=True)
 
 
 class Combined:

@@ -51,6 +51,7 @@ class MLflow(Tracker):
     ) -> None:
         super().__init__(rows)
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Only if `tracking_uri` asks.
         # MLflow's default of seven retries takes four minutes to give up on a server.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
         self._mlflow = import_extra("mlflow", "mlflow")
