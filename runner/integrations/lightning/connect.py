@@ -85,7 +85,7 @@ def _with_hooks(settings: stand_in.TrainerSettings, config: Config) -> stand_in.
     limits = {split: getattr(config.settings.trainer, f"limit_{split}_batches") for split in SPLITS}
     return replace(
         settings,
-        limits=limits | {"steps": lookup(hooks.nodes, "lightning.max_steps", None)},
+        limits=limits | {"steps": cast(int, lookup(hooks.nodes, "lightning.max_steps", None))},
         evaluation=schedule_of(hooks.evaluate) if hooks.evaluate else settings.evaluation,
         log=schedule_of(hooks.log) if hooks.log else settings.log,
         folder=config.folder,
