@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from runner.common import findings
 from runner.common.files.locks import mark_in_use
@@ -38,13 +38,14 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 
 def cached(
-    kind: str, key: Mapping[str, object], prepare: Callable[[], Prepared[Values]]
+    kind: str, key: Mapping[str, object], prepare: Callable[[], Prepared[Values]], wait: bool = True
 ) -> Prepared[Values]:
     """What `prepare` gives, made once for each `key` however many runs ask at the same time.
 
     `key` holds everything that the result depends on: content digests, settings, and a version
     to raise when `prepare` changes. Cached arrays are copy-on-write memory maps, so concurrent
-    runs share their pages. The findings of `prepare` are reported at every use.
+    runs share their pages. The findings of `prepare` are reported at every use. Unless it may
+    `wait`, it raises `filelock.Timeout` while another run prepares the entry.
     """
 
     def recorded() -> Prepared[tuple[Values, list[findings.Finding]]]:
@@ -56,7 +57,7 @@ def cached(
     owned = [key, os.getuid() if os.name == "posix" else None]
     name = hashlib.sha256(json.dumps(owned, sort_keys=True, default=str).encode()).hexdigest()[:32]
     entry = cache_folder() / "prepared" / f"{kind}-{name}"
-    arrays, (values, found) = _read(entry) or _prepare_once(entry, recorded)
+    arrays, (values, found) = _read(entry) or _prepare_once(entry, recorded, wait)
     findings.replay(found)
     return arrays, values
 
@@ -85,11 +86,15 @@ def progress_bar(
         yield partial(bar.advance, bar.add_task(title, total=total))
 
 
-def _prepare_once(entry: Path, prepare: Callable[[], Prepared[Values]]) -> Prepared[Values]:
+def _prepare_once(
+    entry: Path, prepare: Callable[[], Prepared[Values]], wait: bool
+) -> Prepared[Values]:
     lock = FileLock(f"{entry}.lock")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise
     except OSError as error:
         _warn_unwritable(error)
         return prepare()

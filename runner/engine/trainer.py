@@ -460,6 +460,9 @@ class Validation:
             if not trainer.ranks.sharded:  # A layer may initialise itself from its first batch.
                 model = validation_model(trainer.task, trainer.model)
                 stack.enter_context(untouched(model, large_frozen=False))
+            for hook in trainer.hooks.values():  # It gets no event, but may speed evaluation up.
+                if around := getattr(hook, "around_first_evaluation", None):
+                    stack.enter_context(around(trainer))
             found = trainer.score(self.sets, batches)
         for name, artefact in found.artefacts.items():
             trainer.publish(name, artefact)

@@ -10,7 +10,10 @@ from runner.common.types import Batch
 from runner.graph.snapshot import Snapshot
 from runner.tasks import Task, as_result
 from runner.tasks.base import LossOf, stateful_parts
+from runner.tasks.batches import first_rows, first_tensor
 from runner.tasks.inspection import can_evaluate
+
+FEW_ROWS = 3
 
 
 def try_batch(task: Task, model: nn.Module, batch: Batch) -> None:
@@ -21,6 +24,13 @@ def try_batch(task: Task, model: nn.Module, batch: Batch) -> None:
             task.evaluate_batch(model, batch)
         else:
             task.fit_step(model, _WithoutUpdates(batch))  # type: ignore[arg-type]
+
+
+def fewer_if_large(batch: Batch) -> Batch:
+    """A few rows of a batch whose rows are as large as photos, and any other batch whole."""
+    few = first_rows(batch, FEW_ROWS)
+    tensor = first_tensor(few)
+    return few if tensor is not None and tensor.numel() > FEW_ROWS * 2**16 else batch
 
 
 @contextmanager

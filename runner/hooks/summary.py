@@ -1,20 +1,28 @@
 """The graph summary of the model that is about to be trained."""
 
+from contextlib import suppress
+
 from torch import nn
 
 from runner.common.artefacts import Graph
 from runner.common.words import error_line
 from runner.engine.hook import Hook
 from runner.engine.trainer import Trainer
-from runner.engine.trial import keeping_attributes, try_batch
+from runner.engine.trial import FEW_ROWS, fewer_if_large, keeping_attributes, try_batch
 from runner.errors import UserError, warn
 from runner.graph import summarize
 from runner.loading import Loader
 from runner.tasks import Task
+from runner.tasks.batches import first_tensor
 
 
-def graph_of(model: nn.Module, task: Task, loader: Loader) -> Graph:
+def graph_of(model: nn.Module, task: Task, loader: Loader, quick: bool = False) -> Graph:
+    """With `quick`, large rows are cut to a few, unless the model needs a whole batch."""
     batch, rows = loader.sample()
+    few, first = fewer_if_large(batch) if quick else batch, first_tensor(batch)
+    if few is not batch and first is not None and len(first) == rows:
+        with suppress(Exception), keeping_attributes(task):
+            return summarize(model, lambda: try_batch(task, model, few), min(rows, FEW_ROWS))
     with keeping_attributes(task):
         return summarize(model, lambda: try_batch(task, model, batch), rows)
 
@@ -39,7 +47,7 @@ class Summary(Hook):
     def _summarise(self, model: nn.Module, task: Task, loader: Loader) -> None:
         self._graph = None
         try:
-            self._graph = graph_of(model, task, loader)
+            self._graph = graph_of(model, task, loader, quick=True)
         except UserError:
             return  # The first step meets the same mistake, and reports it.
         except Exception as error:

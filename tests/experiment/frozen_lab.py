@@ -29,6 +29,8 @@ class Quirk(nn.Module):
         x = x + self.settings.shift
         if self.kind == "counts":
             self.calls += 1
+        if self.kind in ("clips", "clips not"):  # Only the last row is this bright.
+            return x.clamp(max=50) if self.kind == "clips" else x
         if self.kind == "mixes":
             return x / x.max()
         return functional.dropout(x, 0.1, self.training) if self.kind == "dropout" else x
@@ -62,11 +64,13 @@ class Flat(nn.Module):
         self.quirk, self.pool = quirk, nn.MaxPool2d(2)
         self.first, self.second = Counted(3, 32, 5), nn.Conv2d(32, 32, 3)
         self.requires_grad_(False)
-        self.fc = nn.Linear(32, 3)
+        self.fc, self._gain = nn.Linear(32, 3), 1.0
 
     def forward(self, x):
         early = self.pool(functional.relu(self.first(x)))
-        late = self.pool(self.second(early)).flatten(2).mean(2)
+        late = self.pool(self.second(early)).flatten(2).mean(2) * self._gain
+        if self.quirk == "jitters later" and self.training and SCALE[1:]:
+            late = late * (1 + (torch.rand(()) < 0.3))
         if self.quirk == "peeks":
             late = late + self.fc.weight.detach().sum(0)
         if self.quirk == "stashes":
@@ -114,6 +118,11 @@ def augmented():
     return {"train": Images(noisy=True), "val": Held()}
 
 
+class Bright(Images):
+    def __getitem__(self, row):
+        return self.x[row] * (1000 if row == 49 else 1), row % 3
+
+
 class Held(Images):
     def __len__(self):
         return 10
@@ -139,7 +148,13 @@ class Change(runner.Hook):
         self.kind = kind
 
     def on_step_end(self, trainer):
-        step, backbone = trainer.counter.step, trainer.model.backbone
+        step, backbone = trainer.counter.step, getattr(trainer.model, "backbone", None)
+        if step == 7 and self.kind == "private":
+            trainer.model._gain = 2.0
+        if step == 7 and self.kind == "word":
+            backbone[1].kind = "clips"
+        if step == 10 and self.kind == "chance":
+            SCALE.append(1.0)
         if step == 7 and self.kind == "weights":
             backbone[4].weight.data.neg_()
         if step == 7 and self.kind == "helper":

@@ -24,6 +24,7 @@ USUAL = {
 }
 FLAT = {"model._target_": "lab.Flat"}
 TEXT = {"model._target_": "lab.Text", "data._target_": "lab.Texts", "loader.collate": "lab.pad"}
+OF_FLAT = ("private", "chance")
 CHANGE = {"hooks.change._target_": "lab.Change"}
 
 
@@ -97,17 +98,28 @@ def test_what_may_differ_is_not_kept(project, train, settings, reason):
         assert "For validation, the frozen part is computed once" in said("kept")
 
 
-@pytest.mark.parametrize("kind", ["weights", "helper", "mode", "thaw", "global"])
+@pytest.mark.parametrize("kind", ["weights", "helper", "mode", "thaw", "global", *OF_FLAT])
 def test_a_change_to_the_part_ends_it(project, train, kind):
     settings = CHANGE | {"hooks.change.kind": kind}
+    settings |= FLAT | {"model.quirk": "'jitters later'"} if kind in OF_FLAT else {}
     train("plain", settings | {"trainer.cache_frozen": "false"})
     train("kept", settings)
-    assert f"From step {11 if kind == 'global' else 8}, training runs the frozen" in said("kept")
+    step = 11 if kind in ("global", "chance") else 8
+    assert f"From step {step}, training runs the frozen" in said("kept")
+    assert_agree(project, "kept", "plain")
+
+
+def test_a_setting_that_few_rows_show_gets_its_own_entries(project, train):
+    settings = {"data._target_": "lab.Bright", "model.quirk": "clips", "optimizer.lr": 1e-4}
+    train("other", settings | {"model.quirk": "'clips not'"})
+    train("kept", settings)
+    train("plain", settings | {"trainer.cache_frozen": "false"})
     assert_agree(project, "kept", "plain")
 
 
 @pytest.mark.parametrize(
-    ("kind", "at", "left"), [(None, 7, 0), (None, 3, 1), ("weights", 7, 2), ("weights", 9, 2)]
+    ("kind", "at", "left"),
+    [(None, 7, 0), (None, 3, 1), ("weights", 7, 2), ("weights", 9, 2), ("word", 7, 2)],
 )
 def test_a_resume_keeps_its_bits_whatever_the_cache_holds(
     project, train, monkeypatch, kind, at, left

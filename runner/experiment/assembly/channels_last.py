@@ -11,7 +11,7 @@ from runner.common.tensors.memory_layout import is_dense, overlap
 from runner.common.types import Batch
 from runner.config import Config
 from runner.engine.evaluation import evaluating
-from runner.engine.trial import keeping_attributes, try_batch
+from runner.engine.trial import fewer_if_large, keeping_attributes, try_batch
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.graph import untouched
 from runner.tasks import Task, as_result
@@ -60,7 +60,7 @@ def _convert_if_harmless(context: ModelContext, batch: Batch) -> bool:
     trial.val_model = None
     with suppress(Exception):  # If the plain layout fails too, the first step will say why.
         trial.prepare(model, device)
-        batch = first_rows(batch, _TRIAL_ROWS)
+        batch = fewer_if_large(first_rows(batch, _TRIAL_ROWS))
         plain = _gradients(model, trial, batch, device)
         _convert(model)
         pairs = zip(plain, _gradients(model, trial, batch, device), strict=True)

@@ -61,12 +61,16 @@ class ByReference(ModelTransform[Reference]):
         return stored
 
 
+def is_inside_run(name: str) -> bool:
+    """Whether `name` is an absolute path that `runner rm` may delete with a run or a sweep."""
+    folders = (place := Path(name).resolve(), *place.parents) if Path(name).is_absolute() else ()
+    return any((each / file).exists() for each in folders for file in ("run.json", "sweep.json"))
+
+
 def _reference_to(source: Source, weights: Mapping[str, Tensor]) -> Reference | None:
     if not (frozen := [name for name, weight in weights.items() if not weight.requires_grad]):
         return None
-    place = Path(source["name"])
-    folders = (place.resolve(), *place.resolve().parents) if place.is_absolute() else ()
-    if any((each / name).exists() for each in folders for name in ("run.json", "sweep.json")):
+    if is_inside_run(place := source["name"]):
         findings.decide(f"The run stores its frozen weights, as `runner rm` may delete {place}.")
         return None
     found: Mapping[str, Tensor] = {}

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, product
 from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import Timeout
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -105,25 +106,31 @@ class Table:
                 advance(1)
             return {"values": np.frombuffer(data, np.uint8)}, None
 
-        # Runs that fill the cache at the same time start at different blocks, to share the work.
-        starts, setup, blocks = range(0, len(index), step), self._setup(), {}
-        first = os.getpid() % len(starts)
-        for start in (*starts[first:], *starts[:first]):
+        # Runs share the work: each waits for another's block only once it finds no free one.
+        starts, setup, blocks = range(0, len(index), step), self._setup(), dict[int, np.ndarray]()
+        for wait, start in product((False, True), starts):
             key = {"setup": setup, "rows": index[start : start + step]}
-            blocks[start] = cached(_KIND, key, partial(prepare, start))[0]["values"]
+            with suppress(Timeout):
+                if start not in blocks:
+                    blocks[start] = cached(_KIND, key, partial(prepare, start), wait)[0]["values"]
         for start in starts:
             place = 0
             for row, size in (each for batch in index[start : start + step] for each in batch):
                 self.rows.setdefault(row, (blocks[start], place))
                 place += size
 
+    def has_changed_unseen(self) -> bool:
+        """Whether a word or a helper has changed, which `name` wouldn't show to a resume."""
+        now = self.part.state()
+        return now[1] != self.state[1] or _words(now) != _words(self.state)
+
     def _setup(self) -> list[object]:
-        """All that the outputs depend on, besides their inputs. Texts may name a run's folder."""
+        """All that the outputs depend on, besides their inputs."""
         part, users = self.part, sorted(code.imported([Path.cwd()]).values())
         modules = {sys.modules[type(each).__module__] for each in (*part.inside, *part.around)}
         files = sorted(filter(None, (getattr(each, "__file__", None) for each in modules)))
         digests = [part.probe, short_digest(self.state), digest_files(map(Path, files)), users]
-        return [part.name, *digests, torch.__version__, torch.get_num_threads()]
+        return [part.name, *digests, _words(self.state), torch.__version__, torch.get_num_threads()]
 
     def values(self, call: Call, rows: Rows) -> list[Tensor]:
         """The tensors at the cut, with zeros for padding."""
@@ -170,15 +177,18 @@ class CacheFrozen(Hook):
     def on_evaluation_start(self, trainer: Trainer) -> None:
         self._install(trainer, "validation", is_due=True)
 
+    def around_first_evaluation(self, trainer: Trainer) -> ExitStack:
+        self.on_evaluation_start(trainer)
+        return self._installed
+
     def on_step_end(self, trainer: Trainer, metrics: object = None) -> None:
         self._installed.close()
 
     on_evaluation_end = on_train_end = on_step_end
 
     def state_dict(self) -> StateDict:
-        # A resume compares only the modules' own values, so a changed helper is noted here.
         tables = self._tables.items() if self._is_watchful else ()
-        ended = [use for use, table in tables if table and table.part.state()[1] != table.state[1]]
+        ended = [use for use, table in tables if table and table.has_changed_unseen()]
         return {"chosen": self._chosen | dict.fromkeys(ended)}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -269,6 +279,11 @@ class CacheFrozen(Hook):
             limit = None if is_training else getattr(trainer.hooks.get("evaluate"), "batches", None)
             _fill(table, [] if self._is_dry else sets, limit)
         return table
+
+
+def _words(state: tuple[list[object], list[object]]) -> list[str]:
+    """The names of a part's layers, functions and modes, but no path: it may lead into a run."""
+    return [each for each in chain(*state) if isinstance(each, str) and os.sep not in each]
 
 
 def _loss(trainer: Trainer, model: nn.Module, is_training: bool, batch: Batch) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
+from inspect import isroutine
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
@@ -21,7 +22,8 @@ from runner.errors import ConfigError
 from runner.experiment.assembly.frozen_base import bit_sum
 from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting, tensors_in
 
-_SCALARS = (type(None), bool, int, float, str)
+_NUMBERS = (bool, int, float)
+_SCALARS = (*_NUMBERS, type(None), str)
 _METADATA = ("__get__", "__len__", "size", "dim", "numel", "stride", "is_floating_point")
 
 
@@ -241,8 +243,9 @@ class Part:
             seen = {k: v for k, v in vars(module).items() if k[0] != "_" or not isinstance(v, Enum)}
             seen["forward"] = None if module is self.owner else seen.get("forward")
             _flatten(map(seen.get, sorted(seen)), own, helpers)
-        for module in self.around:  # Their lists and private names serve the rest of the model.
-            public = {k: v for k, v in vars(module).items() if k[0] != "_" and type(v) in _SCALARS}
+        for module in self.around:  # Their lists and private objects serve the rest of the model.
+            public = [v for k, v in vars(module).items() if k[0] != "_" and type(v) in _SCALARS]
+            public += (v for k, v in vars(module).items() if k[0] == "_" and type(v) in _NUMBERS)
             tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             _flatten([public, [each for each in tensors if not each.requires_grad]], own, helpers)
         hooked = (*self.around, *self.steps)
@@ -270,7 +273,7 @@ def _flatten(values: Iterable[Batch], found: list[object], helpers: dict[int, Ba
         elif isinstance(value, np.ndarray | np.number):
             found.append(xxh3_128(value.tobytes()).intdigest())
         else:
-            found.append(type(value).__name__)
+            found.append((value if isroutine(value) else type(value)).__name__)
             if hasattr(value, "__dict__") and not isinstance(value, nn.Module | type):
                 helpers[id(value)] = vars(value)
 

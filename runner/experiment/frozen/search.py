@@ -241,9 +241,10 @@ def _is_close(one: Tensor, padded: Tensor) -> bool:
 
 @torch.no_grad()
 def agrees(part: Part, forward: Forward, call: Call, rows: Rows, values: list[Tensor]) -> bool:
-    """Whether `values` are what the part now gives the call's first row."""
-    fresh = part.compute(forward, _taken(call, [0, 0], rows))
-    return all(map(_is_close, tensors_in(fresh), values))
+    """Whether `values` are what the part now gives the call's first row, without chance."""
+    with rng.fork_rng(device=next(part.owner.parameters()).device):
+        drawn, fresh = _random_state(part), part.compute(forward, _taken(call, [0, 0], rows))
+        return drawn == _random_state(part) and all(map(_is_close, tensors_in(fresh), values))
 
 
 def _random_state(part: Part) -> str:

@@ -36,7 +36,7 @@ from runner.integrations.hf.export_checks import (
 from runner.integrations.hf.generation import Generator
 from runner.integrations.hf.hub import base_of, quietly
 from runner.integrations.hf.lora import has_adapter, merged, unwrapped
-from runner.integrations.hf.model import BASE_FILE, FIRST_ADAPTER
+from runner.integrations.hf.model import BASE_COPY, BASE_FILE, FIRST_ADAPTER
 from runner.integrations.hf.model_card import model_card
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class FolderExporter(Exporter):
         model, inner, base = trained.model, unwrapped(trained.model), self._base(trained.model)
         reader, decoder = trained.preprocessing, trained.make_decoder()
         if (kept := opened.run.folder.pretrained).is_dir():
-            ignored = shutil.ignore_patterns(BASE_FILE, FIRST_ADAPTER, _CONFIG)
+            ignored = shutil.ignore_patterns(BASE_COPY, BASE_FILE, FIRST_ADAPTER, _CONFIG)
             shutil.copytree(kept, folder, ignore=ignored)
         folder.mkdir(exist_ok=True)
         if not base:  # The config tells AutoTokenizer which class to use.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +23,7 @@ from runner.common.words import counted
 from runner.data.preprocessing import Arguments, KeptFiles, Preprocessing
 from runner.data.targets import Targets
 from runner.errors import ConfigError, DataError
-from runner.experiment.assembly.frozen_base import FrozenBase, Source
+from runner.experiment.assembly.frozen_base import FrozenBase, Source, is_inside_run
 from runner.integrations.hf import heads, hub, processors
 from runner.integrations.hf.heads import HEADS, Head, TrainedHead, last_layer
 from runner.integrations.hf.hub import base_of, loading_from
@@ -43,6 +44,8 @@ BASE_FILE = "base.json"
 """In a run's `pretrained/`: the exact base of its adapter."""
 FIRST_ADAPTER = "first_adapter"
 """In a run's `pretrained/`: a copy of the adapter that its own began as, or on top of."""
+BASE_COPY = "base"
+"""In a run's `pretrained/`: a copy of a base that would be deleted with another run."""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -72,6 +75,11 @@ def _save(
         exact = hub.pinned(str(arguments.get("base") or base_of(name) or name))
         record = {"format": FORMAT, "name": name, "base": exact, "fresh": frozen.fresh}
         write_json(folder / BASE_FILE, record)
+        if is_inside_run(exact) and not (folder / BASE_COPY).exists():
+            findings.decide(f"The run copies its base, as `runner rm` may delete {exact}.")
+            (folder / BASE_COPY).mkdir()
+            for file in filter(Path.is_file, Path(exact).iterdir()):
+                shutil.copy(file, folder / BASE_COPY)
         if base_of(name):
             adapter = Adapter.read(name)
             adapter.settings.save_pretrained(str(folder / FIRST_ADAPTER))
@@ -99,6 +107,8 @@ def from_folder(folder: Path, arguments: Arguments) -> Arguments:
     if not (_needs_base(arguments) and (folder / BASE_FILE).exists()):
         return place | {"pretrained": False}
     kept, name = read_json(folder / BASE_FILE), str(arguments["name"])
+    if (folder / BASE_COPY).is_dir():
+        return place | {"base": str(folder / BASE_COPY)}
     # A folder may have moved with the run. An adapter's isn't the base.
     is_same = name == kept["name"] and not Path(name).is_dir()
     is_same |= (folder / FIRST_ADAPTER).is_dir()

@@ -58,13 +58,17 @@ def test_frozen_weights_are_a_reference_that_is_checked(project, tiny, pairs, tr
     assert load_file("tuned/weights/last.safetensors")[f"bert.{QUERY}"].equal(original)
 
 
-def test_no_reference_leads_into_a_run(project, tiny, pairs, train):
+@pytest.mark.parametrize("words", [PROBE, (*QA, "model.lora.r=2")], ids=["freeze", "lora"])
+def test_no_reference_leads_into_a_run(project, tiny, pairs, train, words):
     train(*tiny("bert"), *QA, "trainer.steps=1", run="first")
     runner.export("first", "model", format="hf", quiet=True)
     shutil.move("model", "first/model")
-    train("model=hf", "model.name=first/model", *PROBE, "trainer.steps=1")
+    train("model=hf", "model.name=first/model", *words, "trainer.steps=1")
+    before = runner.evaluate("run", quiet=True)
     shutil.rmtree("first")
-    runner.evaluate("run", quiet=True)
+    assert runner.evaluate("run", quiet=True) == before
+    runner.resume("run", ["trainer.steps=2"], quiet=True)
+    runner.export("run", "exported", format="hf", quiet=True)
 
 
 def test_weights_that_a_hook_changes_are_stored(project, tiny, pairs, train):
