@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import Mock, patch
 
 from runner.common.files.json_files import write_json
+from runner.common.trees import subtree
 from runner.common.words import error_line, first_few
 from runner.display.output import Output
 from runner.distributed.ranks import Ranks
@@ -24,7 +25,6 @@ from runner.experiment.assembly.training import Training, build_training
 from runner.experiment.saved import Job
 from runner.graph.operators import tensors_in
 from runner.hooks.checkpoint import latest_checkpoint
-from runner.hooks.loggers import Tracker
 from runner.loading.base import Loader, MicroBatch
 from runner.loading.indexed import IndexedLoader
 from runner.loading.ready_made import BatchLoader
@@ -32,7 +32,7 @@ from runner.store.places import is_sweep
 from runner.store.records import Result
 from runner.store.weights import is_finite
 
-_LIMIT = "RUNNER_REPLAY_SECONDS"
+_LIMIT, _HOOKS = "RUNNER_REPLAY_SECONDS", "RUNNER_REPLAY_HOOKS"
 _UPDATE = Fault("The optimizer's update overflowed", "overflow", Call(""), [])
 _ADVICE = {
     "data": "Mend those rows, or leave them out.",
@@ -55,6 +55,7 @@ def add_cause(result: Result, job: Job, training: Training, failed: Trainer, out
     if error is None or not (skips or isinstance(error, NonFiniteError)):
         return
     headline = "Under fp16 every step is skipped." if skips else str(error).partition("\n")[0]
+    replay = _Replay(job, training, failed, step, skips)
     try:
         if failed.ranks.size > 1:
             raise RunnerError("it takes one process: resume with trainer.devices=1")
@@ -65,7 +66,7 @@ def add_cause(result: Result, job: Job, training: Training, failed: Trainer, out
             each.optimizer.state.clear()
         unseen = io.StringIO()  # The user's code has printed and paused once already.
         with patch.multiple(sys, breakpointhook=Mock(), stdin=unseen, stdout=unseen, stderr=unseen):
-            found = _Replay(job, training, failed, step, skips).find("validation loss" in headline)
+            found = replay.find("validation loss" in headline)
         if found is None:
             raise RunnerError("it met no operation at fault")
         error.args = (f"{headline}\n{found.text}",)
@@ -74,6 +75,8 @@ def add_cause(result: Result, job: Job, training: Training, failed: Trainer, out
     except BaseException as problem:
         reason = problem if isinstance(problem, RunnerError) else error_line(problem)
         error.args = (f"{error}\nNo replay has named the cause ({reason}).",)
+    if names := first_few(sorted(replay.left_out)):
+        error.args = (f"{error}\nThe replay left out {names}, which {_HOOKS}=1 includes.",)
     if not training.config.settings.optimizer:
         error.args = (str(error).replace("optimizer.lr", "learning rate"),)
 
@@ -85,6 +88,7 @@ class _Replay:
     failed: Trainer
     last: int
     skips: bool  # Whether fp16 has skipped every step. Otherwise a skipped step is no fault.
+    left_out: frozenset[str] = frozenset()  # Hooks and callbacks would write their files again.
 
     def find(self, in_validation: bool) -> Fault | None:
         usual = 5 if is_sweep(self.job.run.folder.path.parent) else 60
@@ -116,12 +120,16 @@ class _Replay:
         state = state if state and state["counter"]["step"] < self.last else None
         steps = first_traced - (state["counter"]["step"] if state else 0)
         self._check_time(counter.minutes * 60 * steps / max(1, counter.step))
+        config = self.training.config.changed({"trainer.compile": False, "loggers": {}})
+        for group in () if os.environ.get(_HOOKS) == "1" else ("hooks", "callbacks"):
+            nodes = subtree(config.tree, group)
+            kept = {k: v for k, v in nodes.items() if "_target_" not in subtree(nodes, (k,))}
+            self.left_out |= {f"{group}.{name}" for name in nodes.keys() - kept}
+            config = config.changed({group: kept})
         with TemporaryDirectory() as scratch:
-            config = replace(self.training.config, folder=Path(scratch))
-            config = config.changed({"trainer.compile": False, "loggers": {}})
+            config = replace(config, folder=Path(scratch))
             training = build_training(config, resumed=run if state else None, built_data=data)
-            hooks = {k: v for k, v in training.hooks.items() if not isinstance(v, Tracker)}
-            trainer = training.trainer(hooks, RunInfo("", "", Path(scratch), config.shown))
+            trainer = training.trainer(training.hooks, RunInfo("", "", Path(scratch), config.shown))
             for event in ("on_metrics", "on_artefact", "on_train_end"):
                 trainer.hooks.listeners[event].clear()  # Hooks report and upload at these.
             self._watch(trainer, training, first_traced)

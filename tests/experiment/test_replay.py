@@ -51,8 +51,10 @@ class Net(nn.Sequential):
     def __init__(self, kind=""):
         super().__init__(Inner(kind), nn.Dropout(0.1), nn.Linear(4, 2))
 class Late(runner.Hook):
+    epochs = 0
     def on_epoch_start(self, trainer):
-        if trainer.counter.epoch == 2 and not os.environ.get("ONCE"):
+        self.epochs += 1
+        if self.epochs == 3 and not os.environ.get("ONCE"):
             trainer.model[0].kind = "sqrt"
     def on_metrics(self, trainer, row):
         with open("sent", "a") as file:
@@ -111,7 +113,17 @@ def test_a_divergence_gets_the_advice_to_lower_the_rate(project):
     assert "A replay found the cause" in message and "has diverged. Try a lower" in message
 
 
-def test_a_replay_starts_at_the_checkpoint_and_reports_to_no_hook(project):
+def test_the_users_hooks_are_left_out_of_a_replay(project, monkeypatch):
+    monkeypatch.setenv("BREAK", "1")
+    message = failure(project, *LATE)
+    assert "left out hooks.late" in message and "no operation at fault" in message
+    Path("run").rename("first")
+    Path("started").unlink()
+    assert "of `sqrt` gave" in failure(project, *LATE, "model.kind=sqrt")
+
+
+def test_a_replay_starts_at_the_checkpoint_and_reports_to_no_hook(project, monkeypatch):
+    monkeypatch.setenv("RUNNER_REPLAY_HOOKS", "1")
     message = failure(project, *LATE)
     step = int(re.search(r"cause at step (\d+): The backward pass of `sqrt`", message)[1])
     steps = [*range(1, step + 1)]
@@ -125,6 +137,7 @@ def test_a_replay_starts_at_the_checkpoint_and_reports_to_no_hook(project):
 )
 def test_without_a_replay_the_error_stays(project, monkeypatch, variable, value, reason):
     monkeypatch.setenv(variable, value)
+    monkeypatch.setenv("RUNNER_REPLAY_HOOKS", "1")
     message = failure(project, *LATE)
     assert message.startswith(("The training loss became nan", "By step")) and reason in message
 
