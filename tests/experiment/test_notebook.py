@@ -2,7 +2,7 @@
 
 import linecache
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -109,6 +109,16 @@ def test_what_would_not_be_stored_as_it_is_stops_the_run(project, cell, source, 
     with pytest.raises(CheckError, match=message):
         runner.train(WORDS, quiet=True)
     assert not (project.path / "runs").exists()
+
+
+def test_a_timed_cell_is_stored_and_not_a_later_one_that_failed(cell):
+    main = cell("")
+    main.get_ipython = lambda: SimpleNamespace(transform_cell=str)
+    source = "class Net(nn.Linear):\n  def __init__(s): super().__init__(4, 2, bias={})\n"
+    exec(compile(source.format(False), "<timed exec>", "exec"), vars(main))
+    for bias in (False, True):
+        main._ih.append(f"get_ipython().run_cell_magic('time', '', {source.format(bias)!r})\n")
+    assert runner.load(runner.train(WORDS, quiet=True).dir).model.bias is None
 
 
 def test_a_config_file_must_not_name_a_cell_unless_allowed(project, cell):

@@ -36,6 +36,7 @@ from runner.errors import UserError
 from runner.experiment.provenance import code
 
 _IN_MAIN = re.compile(r"\b__main__[.:](\w+)")
+_TIMED = re.compile(r"get_ipython\(\)\.run_cell_magic\('time', '[^']*', (.+)\)\s*")
 _MOST_BYTES = 10**7
 _LITERALS = (str, int, bool, type(None))
 
@@ -151,7 +152,10 @@ class _Module:
                 raise UserError(f"{dotted(key)} is a secret. Read it from os.environ where needed.")
         text, uses = (repr(value), []) if _is_literal(value) else _pickled(name, value)
         if len(text) > _MOST_BYTES:
-            raise UserError(f"It uses {name}, which is over 7 MB. Load that inside the function.")
+            raise UserError(
+                f'It uses {name}, which is over 7 MB. Run torch.save({name}, "{name}.pt"), and in '
+                f'the function or __init__, {name} = torch.load("{name}.pt", weights_only=False).'
+            )
         for used in uses:
             self._add(used)
         if isinstance(value, list | dict | set) and not uses:
@@ -163,7 +167,25 @@ class _Module:
 
 def _cells() -> list[str]:
     """The Python source of each cell that IPython has run. Empty anywhere else."""
-    return cast(list[str], getattr(sys.modules.get("__main__"), "_ih", []))
+    main = getattr(sys.modules.get("__main__"), "__dict__", {})
+    return [
+        main["get_ipython"]().transform_cell(ast.literal_eval(timed[1])) if timed else cell
+        for cell in main.get("_ih", [])
+        for timed in [_TIMED.fullmatch(cell)]
+    ]
+
+
+def _cell_of(function: CodeType) -> str:
+    """The cell that made a function. IPython records that for all but `%%time` cells."""
+    flags = function.co_flags & __future__.annotations.compiler_flag
+    for cell in reversed(_cells()) if function.co_filename == "<timed exec>" else ():
+        with suppress(SyntaxError):
+            codes = [compile(cell, "", "exec", flags, dont_inherit=True)]
+            for each in codes:
+                codes += (inner for inner in each.co_consts if isinstance(inner, CodeType))
+            if function in codes:
+                return cell
+    return "".join(linecache.getlines(function.co_filename))
 
 
 def _is_definition(value: object, module: str) -> bool:
@@ -184,7 +206,7 @@ def _source(name: str, value: object) -> str:
     qualified = f"{name}." if is_class else ""
     own = next((each for each in codes if each and each.co_qualname.startswith(qualified)), None)
     # Only a function knows its cell. A class without one is the latest of its name.
-    for cell in ["".join(linecache.getlines(own.co_filename))] if own else reversed(_cells()):
+    for cell in [_cell_of(own)] if own else reversed(_cells()):
         with suppress(SyntaxError):
             for node in reversed(list(_top_level(ast.parse(cell)))):
                 is_there = not own or own.co_firstlineno in _lines(node)
@@ -256,8 +278,7 @@ def _outline(value: object, module: str) -> object:
     if isinstance(value, FunctionType) and value.__module__ == module:
         function = inspect.unwrap(value)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        tree = ast.parse("".join(linecache.getlines(function.__code__.co_filename)))
-        line = function.__code__.co_firstlineno
+        tree, line = ast.parse(_cell_of(function.__code__)), function.__code__.co_firstlineno
         nodes = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
         source = [ast.dump(node) for node in nodes if _lines(node)[0] == line]
         return source, [_outline(each, module) for each in defaults]
