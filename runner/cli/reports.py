@@ -18,13 +18,7 @@ from runner.results.entries import SweepEntry, read_entries
 from runner.results.find import locate_all
 
 _INCHES = (1, 20)
-
-
-class BandKind(StrEnum):
-    CI = "ci"
-    SD = "sd"
-    RANGE = "range"
-    NONE = "none"
+BandKind = StrEnum("BandKind", ["sd", "ci", "range", "none"])
 
 
 def report(
@@ -77,8 +71,9 @@ def plot(
     ] = None,
     group_by: GroupBy = None,
     band: Annotated[
-        BandKind, Option(help="Around the mean: its 95% interval, one sd, or lowest to highest.")
-    ] = BandKind.CI,
+        BandKind,
+        Option("--band", "--spread", help="One sd, the mean's 95% interval, or lowest to highest."),
+    ] = BandKind.sd,
     x: Annotated[
         str, Option("--x", metavar="KEY", help="epoch, seconds, parameters, a metric or a setting.")
     ] = "step",
@@ -143,7 +138,7 @@ def plot(
         warn_of_damage(report, [*named, *selection.runs])
         wrote = f"{counted(len(content.groups), 'line')} of {', '.join(content.panels)}"
         if path:
-            report.output.note(f"Wrote {path}: {wrote}. {content.about_bands}".strip())
+            report.output.note(f"Wrote {path}: {wrote}.")
         about = {"choices": selection.choices, "warnings": warnings}
         file = {"file": path and str(path.absolute()), "x": x, "log_x": log_x, "band": band}
         report.document(file | {"ticks": content.ticks, "lines": content.lines()} | about)

@@ -13,12 +13,7 @@ from runner.errors import UserError
 if TYPE_CHECKING:
     from runner.results.entries import Entry
 
-
-class SpreadKind(StrEnum):
-    SD = "sd"
-    CI = "ci"
-
-
+SpreadKind = StrEnum("SpreadKind", ["sd", "ci"])
 Runs = Annotated[
     list[str], Argument(metavar="RUN_OR_SWEEP...", help="Folders, names or id prefixes, or `last`.")
 ]
@@ -100,7 +95,7 @@ def show(
     follow: Annotated[bool, Option("--follow", "-f", help="Watch it until it stops.")] = False,
     depth: Annotated[int, Option(min=0, help="How deep the layer tree goes.")] = 3,
     top: Annotated[int, Option(min=1, help="The rows of a sweep's leaderboard.")] = 20,
-    spread: Spread = SpreadKind.SD,
+    spread: Spread = SpreadKind.sd,
     digits: Digits = None,
     percent: Percent = False,
     markdown: Markdown = False,
@@ -164,7 +159,7 @@ def compare(
         bool,
         Option("--fail-if-worse", help="Exit with 1 if one is clearly worse, 3 if it can't tell."),
     ] = False,
-    spread: Spread = SpreadKind.SD,
+    spread: Spread = SpreadKind.sd,
     digits: Digits = None,
     percent: Percent = False,
     markdown: Markdown = False,

@@ -53,11 +53,7 @@ _LETTERS_AN_INCH = 15
 _MOST_POINTS = 2000
 _MOST_PANELS = 12
 _COUNTS = ("step", "epoch")
-_BANDS = {
-    "ci": "their 95% confidence intervals",
-    "sd": "one standard deviation",
-    "range": "the lowest and highest values",
-}
+_BANDS = {"sd": "± standard deviation", "ci": "and 95% confidence interval", "range": "and range"}
 Inches = tuple[float, float]
 
 
@@ -146,11 +142,9 @@ class FigureContent:
 
     @property
     def about_bands(self) -> str:
-        """What the bands are, for the figure's caption."""
-        if not any(band and band.edges for bands in self.panels.values() for band in bands):
-            return ""
-        means, spreads = ("Points", "bars") if self.has_points else ("Lines", "bands")
-        return f"{means} are means over repeats, and {spreads} are {_BANDS[self.kind]}."
+        """What the bands or error bars are, as the legend's heading."""
+        has_any = any(band and band.edges for bands in self.panels.values() for band in bands)
+        return f"Mean {_BANDS[self.kind]} over repeats" if has_any else ""
 
     def is_log_x(self, asked: bool | None) -> bool:
         """By default, whether the x values are more evenly spread on a logarithmic axis."""
@@ -245,6 +239,7 @@ def _draw(
     labels = [textwrap.fill(one_line(content.labels[n]), max(10, letters - 8)) for n in drawn]
     columns = max(1, min(len(labels), letters // (max(map(len, labels)) + 7)))
     lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+    lines += bool(content.about_bands)
     height = down * _PANEL_INCHES[1] + 0.18 * lines + (0.2 if title else 0)
     figure = Figure(inches or (width, height), layout="constrained")
     for place, (metric, bands) in enumerate(panels.items(), 1):
@@ -257,6 +252,7 @@ def _draw(
     legend = figure.legend(
         handles, [" "] * len(labels), loc="outside lower center", ncols=columns, handlelength=2.6
     )
+    legend.set_title(textwrap.fill(content.about_bands, letters))
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)
     if title:

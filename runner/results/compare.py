@@ -10,6 +10,7 @@ from runner.common.words import first_few
 from runner.results.entries import SHORT_DIGEST, RunEntry, RunOrSweep
 from runner.results.metrics import by_split, is_rate, repeated_names
 from runner.results.settings import Settings
+from runner.store.migrations import DEFAULTS, todays_default
 from runner.store.places import is_sweep
 from runner.store.records import CodeVersion, Direction, Metrics
 
@@ -104,9 +105,21 @@ def differing_settings(entries: Sequence[RunOrSweep], brief: bool = False) -> li
     `model=cnn` stands for the values that only that option has, unless a run changed them. With
     `brief` it also stands for those that other options have too, such as optimizer.lr.
     """
-    keys = _differing_keys([entry for entry in entries if isinstance(entry, RunEntry)], brief)
+    runs = [entry for entry in entries if isinstance(entry, RunEntry)]
+    keys = [key for key in differing_keys(runs, brief) if not _came_with_release(key, runs)]
     merged = (e.settings | e.options if isinstance(e, RunEntry) else {} for e in entries)
     return [{key: values[key] for key in keys if key in values} for values in merged]
+
+
+def _came_with_release(key: str, runs: Sequence[RunEntry]) -> bool:
+    """Whether only an older release's runs lack the key, and the others have its default."""
+    group = key.partition(".")[0]
+    return any(key not in run.group_settings for run in runs) and all(
+        run.group_settings[key] == todays_default(key, str(run.chosen.get(group)))
+        if key in run.group_settings
+        else run.record.get("defaults") != DEFAULTS
+        for run in runs
+    )
 
 
 def keys_of(rows: Sequence[Mapping[str, object]]) -> list[str]:
@@ -166,7 +179,7 @@ def provenance_of(runs: Sequence[RunEntry], labels: Sequence[str]) -> Provenance
     return Provenance(rows, warnings)
 
 
-def _differing_keys(runs: Sequence[RunEntry], brief: bool) -> list[str]:
+def differing_keys(runs: Sequence[RunEntry], brief: bool) -> list[str]:
     readable = [run for run in runs if run.settings]
     # Where no run has an option, the group would only repeat its `_target_`.
     chosen = {group for run in readable for group in run.chosen}

@@ -142,8 +142,9 @@ def _update_live_run(run: RunEntry, curves: Curves) -> None:
     metric = run.monitored
     if metric in curves and metric.startswith("val/") and (mode := run.direction(metric)):
         steps, values = curves[metric]
-        at = values.argmax() if mode == "max" else values.argmin()
-        run.best = {"step": int(steps[at]), "metric": metric, "value": float(values[at])}
+        losses = np.where(steps > 0, -values if mode == "max" else values, np.inf)
+        if steps[at := losses.argmin()]:  # The starting weights are never the best.
+            run.best = {"step": int(steps[at]), "metric": metric, "value": float(values[at])}
 
 
 def _parse_with_arrow(block: bytes) -> Curves:

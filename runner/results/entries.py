@@ -19,7 +19,7 @@ from runner.common.files.locks import FolderLock
 from runner.common.status import Direction, Status
 from runner.common.types import Json
 from runner.errors import RunnerError, StoreError
-from runner.results.metrics import f1_first, is_of_optimizer
+from runner.results.metrics import is_of_optimizer
 from runner.results.settings import Settings, SettingsReader
 from runner.store.damage import damaged_files, lost_history
 from runner.store.labels import Labels, read_labels
@@ -196,8 +196,6 @@ class RunEntry(Entry):
             self.settings = reader.read(f"{path}/config.yaml")
         except StoreError as error:
             self.notes.append(str(error))
-        if self.settings.get("facts.task") == "multilabel":
-            self.metrics = f1_first(self.metrics)
         self.chosen: Settings = {g: choices[g] for g in _GROUPS if choices.get(g) is not None}
         """The option chosen in each config group."""
         targets = {g: target for g in _GROUPS if (target := self.settings.get(f"{g}._target_"))}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from runner.common.trees import is_within
 from runner.common.words import first_few
 from runner.errors import UserError, did_you_mean
-from runner.results.compare import differing_settings, keys_of, labels_of
+from runner.results.compare import differing_keys, labels_of
 from runner.results.entries import COMPLETE, DAMAGE_ERRORS, RunEntry, RunOrSweep, SweepEntry
 from runner.results.ranking import is_repeated
 from runner.results.settings import Settings, SettingsReader
@@ -145,7 +145,7 @@ def varied_settings(runs: Sequence[RunEntry]) -> list[str]:
         with suppress(*DAMAGE_ERRORS):
             following = (r for r in run.record["references"] if r["expression"] == "${seed}")
             ignored |= {".".join(map(str, reference["key"])) for reference in following}
-    return [key for key in keys_of(differing_settings(runs, brief=True)) if key not in ignored]
+    return [key for key in differing_keys(runs, brief=True) if key not in ignored]
 
 
 def group_by(runs: Sequence[RunEntry], keys: Sequence[str]) -> list[Group]:

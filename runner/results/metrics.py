@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -46,13 +45,6 @@ def base_name(metric: str, names: Container[str] = ()) -> str:
 def mirrors_accuracy(name: str, names: Container[str]) -> bool:
     """Whether the metric is an error rate whose accuracy is among `names` too."""
     return name.endswith("error") and f"{name.removesuffix('error')}accuracy" in names
-
-
-def f1_first(metrics: Metrics) -> Metrics:
-    """Multi-label metrics, with accuracy last: it is high for a model that predicts no label."""
-    ranks = {"loss": 0, "f1": 1, "accuracy": 3, "error": 3}
-    order = sorted(metrics, key=lambda name: ranks.get(re.split("[/_]", name)[-1], 2))
-    return {name: metrics[name] for name in by_split(order)}
 
 
 def repeated_names(rows: Sequence[Metrics], monitored: Container[str] = ()) -> set[str]:

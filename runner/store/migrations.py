@@ -377,6 +377,15 @@ def _todays_defaults() -> Tree:
     return defaults
 
 
+@cache
+def todays_default(key: str, option: str) -> object:
+    """The built-in value of a key, given the option that a run chose in the key's group."""
+    group, _, rest = key.partition(".")
+    files = (folder / group / f"{option}.yaml" for folder in plugins.conf_folders())
+    own = next((read_yaml(file) for file in files if option.isidentifier() and file.is_file()), {})
+    return lookup(own, key, lookup(own, rest, lookup(_todays_defaults(), key)))
+
+
 def old_defaults(composed: Tree, edition: int) -> dict[str, object]:
     """The values that a config, as composed today, had in that edition unless the user set them."""
     found: dict[str, object] = {}

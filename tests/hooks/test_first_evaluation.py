@@ -9,7 +9,7 @@ import runner
 OWN = """
 import torch
 class Net(torch.nn.Module):
-    def __init__(self, pretrained=False):
+    def __init__(self, pretrained=False, weights=None):
         super().__init__()
         self.linear = torch.nn.Linear(64, 10)
         self.register_buffer("centre", torch.zeros(64))
@@ -80,3 +80,5 @@ def test_trained_weights_are_evaluated_first_and_the_end_tells_the_gain(project)
     train("own", *pretrained)
     train("off", *pretrained, "hooks.evaluate.start=1")
     assert project.rows("own")[1:] == project.rows("off")
+    train("named", "model._target_=own.Net", "model.weights=DEFAULT")
+    assert project.rows("named") == project.rows("own")

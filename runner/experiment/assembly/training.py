@@ -105,7 +105,7 @@ def build_training(
     _check_task(task, config, data)
 
     # The hooks see the model whole, and the optimizers see its shards.
-    hooks = _build_hooks(config, ranks.is_main) if with_hooks else {}
+    hooks = _build_hooks(config, model, ranks.is_main) if with_hooks else {}
     decays = any(each.optimizer.get("layer_decay") for each in optimizer_sections(config).values())
     if decays and not hasattr(model, "layer_ids"):
         task.prepare(model, device)
@@ -318,7 +318,7 @@ def schedule_of(section: sections.ScheduleSettings) -> Schedule:
     return Schedule(section.every, section.unit, section.start)
 
 
-def _build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
+def _build_hooks(config: Config, model: nn.Module, is_main: bool) -> dict[str, Hook | None]:
     """The config's hooks, except `checkpoint`, `worst` and `baselines`. None means off."""
     builder = Builder(config)
     hooks: dict[str, Hook | None] = {"evaluate": None, "log": None}
@@ -326,8 +326,10 @@ def _build_hooks(config: Config, is_main: bool) -> dict[str, Hook | None]:
         key = f"hooks.{name}"
         match section:
             case sections.EvaluateSettings():
-                schedule = schedule_of(section)
-                is_trained = config.settings.init_from or config.settings.model.get("pretrained")
+                schedule, given = schedule_of(section), config.settings.model
+                is_loaded = any(getattr(part, "name_or_path", "") for part in model.modules())
+                is_pretrained = given.get("pretrained", is_loaded or given.get("weights"))
+                is_trained = config.settings.init_from or is_pretrained
                 if is_trained and section.start is None and not predates_checks(config.edition):
                     schedule = replace(schedule, start=0)
                 hooks[name] = Evaluate(schedule, section.batches)

@@ -58,16 +58,6 @@ def test_times_are_shown_and_a_run_may_lack_them(project, runs, edit):
     assert "neither recorded" in project.run("plot", "fast", "--x", "seconds", code=2).err
 
 
-def test_multilabel_runs_lead_with_f1(project, runs, edit):
-    config = runs["fast"] / "config.yaml"
-    config.write_text(config.read_text().replace("task: classification", "task: multilabel"))
-    metrics = {"val/loss": 0.2, "val/accuracy": 0.96, "val/macro_recall": 0, "val/macro_f1": 0}
-    edit(runs["fast"] / "result.json", metrics=metrics, best=None)
-    for words in (["show", "fast"], ["compare", "fast", "--markdown"]):
-        out = project.run(*words).out
-        assert out.index("_f1") < out.index("_recall") < out.index("val/accuracy")
-
-
 @pytest.mark.slow
 def test_any_x_axis(project, runs):
     def points(name, x, metric):
@@ -124,7 +114,9 @@ def test_training_shows_one_train_loss_and_f1_first(project, monitored):
     place = next(n for n, line in enumerate(lines) if line.startswith("epoch"))
     row = dict(zip(re.split(" {2,}", lines[place]), lines[place + 1].split(), strict=False))
     assert list(row)[3:5] == ["val/loss", "val/macro_f1"]
-    shown = out + project.run("show").out
+    shown = project.run("show").out
+    assert shown.index("_f1") < shown.index("_recall") < shown.index("val/accuracy")
+    shown += out
     values = set(re.findall(r"train/loss[ │|]+(\d\.\d+)", shown))
     assert len(values) == 1 and values == {row.get("train/loss", min(values))}
 

@@ -159,16 +159,23 @@ def test_other_code_and_data_are_shown_with_tags_and_notes(project, trials, edit
     assert project.run("compare", *trials[2:], "--json").json["warnings"] == []
 
 
-def test_plot_draws_the_mean_and_its_interval_and_keeps_text(project, trials):
+@pytest.mark.parametrize(
+    ("flags", "about"),
+    [([], "± standard deviation"), (["--spread", "ci"], "and 95% confidence interval")],
+)
+def test_plot_draws_the_mean_and_its_spread_and_keeps_text(project, trials, flags, about):
     labels = ["_first $a$", r"$\nothing{ <b>"]
     words = ["--label", labels[0], "--label", labels[1], "--title", "$5 or $6", "--x", "epoch"]
-    lines = project.run("plot", "s", "-o", "new/f.svg", *words, "--json").json["lines"]
-    assert {*labels, "$5 or $6"} <= set(ElementTree.parse("new/f.svg").getroot().itertext())
+    lines = project.run("plot", "s", "-o", "new/f.svg", *words, *flags, "--json").json["lines"]
+    texts = set(ElementTree.parse("new/f.svg").getroot().itertext())
+    assert {*labels, "$5 or $6", f"Mean {about} over repeats"} <= texts
     assert lines[0]["settings"] == project.read_json("s/sweep.json")["best"]["params"]
     for line in lines:
         rows = map(project.rows, line["runs"])
         losses = np.array([[row["val/loss"] for row in run if "val/loss" in row] for run in rows])
         low, high = stats.t.interval(0.95, 2, losses.mean(axis=0), stats.sem(losses))
+        if not flags:
+            low, high = losses.mean(axis=0) + np.outer([-1, 1], losses.std(axis=0, ddof=1))
         curve = line["curves"]["val/loss"]
         assert curve["x"] == [1, 2, 3, 4, 5]
         assert [*curve["low"], *curve["high"]] == pytest.approx([*low, *high])
