@@ -20,6 +20,8 @@ def mixed(
     map_tensors(inputs, found.append)
     if len(found) != 1 or not found[0].is_floating_point() or (cutmix and found[0].dim() != 4):
         raise DataError("task.mixup takes one float input, and task.cutmix images (N, C, H, W).")
+    if options.batch_size == 1:
+        raise DataError("Rows are mixed within a batch, so loader.batch_size must be above 1.")
     cuts = not mixup or (cutmix and random.random() < 0.5)
     share = random.beta(alpha := cutmix if cuts else mixup, alpha)
     x, own = found[0], (target,) if weight is None else (target, weight)
@@ -30,7 +32,7 @@ def mixed(
         down, across = map(slice, (centre - half).clip(0).tolist(), (centre + half).tolist())
         patch, blend = blend[box := (..., down, across)], x.clone()
         blend[box], share = patch, 1 - patch.numel() / x.numel()
-        if target.shape[-2:] == x.shape[2:]:  # A mask gets the other row's patch too.
+        if target.shape[1:][-2:] == x.shape[2:]:  # A mask gets the other row's patch too.
             target, share = target.clone(), 1.0
             target[box], own = other[0][box], (target, *own[1:])
     else:

@@ -112,6 +112,7 @@ class Task:
         val_model: Another model to evaluate and save in place of the trained one.
         ignore_index: A label that is left out of the loss, the evaluators and the number of
             classes. By default, the loss's own `ignore_index`.
+        mixup, cutmix: The alpha of each, or 0. With both, each training batch gets one of them.
     """
 
     targets: ClassVar[str] = Targets.UNCHANGED
@@ -140,7 +141,6 @@ class Task:
     val_model: ValidationModel | None = None
     ignore_index: int | None = None
     mixup = cutmix = 0.0
-    """The alphas with which the trainer mixes training batches. 0 is off."""
     _on_model_output: Callable[[ModelOutput, Tensor], None] | None = None
     _join_parts: Callable[[NamedTensors], NamedTensors] | None = None
 
@@ -152,6 +152,8 @@ class Task:
         ema: float | None = None,
         val_model: ValidationModel | None = None,
         ignore_index: int | None = None,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
     ) -> None:
         check_loss("loss", loss)
         check_loss("val_loss", val_loss)
@@ -163,6 +165,10 @@ class Task:
         self.val_model = val_model if ema is None else EMA(ema)
         if ignore_index is not None:
             self.ignore_index = ignore_index
+        if any(a and not (type(a) in (int, float) and a > 0) for a in (mixup, cutmix)):
+            raise ConfigError("task.mixup and task.cutmix are alphas above 0, such as 0.8.")
+        if mixup or cutmix:
+            self.mixup, self.cutmix = mixup, cutmix
 
     # Setting up
 

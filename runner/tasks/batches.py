@@ -32,6 +32,9 @@ class MixedBatch:
     share: Tensor
     """How much `batch`'s target counts against `other`'s."""
 
+    def __getitem__(self, _: object) -> Batch:
+        raise DataError("Under mixup or CutMix, a task's own step must call `self.process`.")
+
 
 def unpack(batch: Batch) -> tuple[Batch, Batch, Tensor | None]:
     """(inputs, target, weight) from a tuple in that order, or from a dict."""

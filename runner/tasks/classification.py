@@ -29,12 +29,11 @@ class Classification(Task):
     cross-entropy.
 
     Args:
-        loss, val_loss, evaluate_training, ema, val_model, ignore_index: As in `Task`.
+        loss, val_loss, evaluate_training, ema, val_model, ignore_index, mixup, cutmix: See `Task`.
         class_axis: The output's axis that has the classes. By default, the one that the targets
             lack; where two would do, it must be given.
         shift_labels: Whether each position is scored on the next one's label. By default, only
             if a batch's `labels` are its `input_ids`, as causal models of transformers take them.
-        mixup, cutmix: The alpha of each. With both, each training batch gets one of them.
     """
 
     targets: ClassVar[str] = Targets.CLASS
@@ -59,15 +58,13 @@ class Classification(Task):
         mixup: float = 0.0,
         cutmix: float = 0.0,
     ) -> None:
-        super().__init__(loss, val_loss, evaluate_training, ema, val_model, ignore_index)
+        super().__init__(
+            loss, val_loss, evaluate_training, ema, val_model, ignore_index, mixup, cutmix
+        )
         if class_axis is not None:
             self.class_axis = class_axis
         if shift_labels is not None:
             self.shift_labels = shift_labels
-        if any(a and not (type(a) in (int, float) and a > 0) for a in (mixup, cutmix)):
-            raise ConfigError("task.mixup and task.cutmix are alphas above 0, such as 0.8.")
-        if mixup or cutmix:
-            self.mixup, self.cutmix = mixup, cutmix
 
     def _record_inferred(self, name: str, value: int) -> None:
         if self.conventions.get(name) != value:

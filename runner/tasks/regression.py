@@ -20,6 +20,8 @@ class _Options(TypedDict, total=False):
     evaluate_training: bool
     ema: float | None
     val_model: ValidationModel | None
+    mixup: float
+    cutmix: float
 
 
 class Regression(Task):

@@ -14,7 +14,7 @@ from runner.errors import DataError
 from runner.experiment.assembly.fine_tuning import layer_ids
 from runner.loading import LoadOptions
 from runner.loading.mixing import mixed
-from runner.tasks import Classification
+from runner.tasks import Classification, MultiLabel, Regression
 
 LAB = """
 import torch
@@ -52,6 +52,31 @@ def test_the_loss_is_that_of_soft_labels_in_the_proportions_of_the_pixels(alphas
         torch.testing.assert_close(task.fit_batch(model, batch).loss, expected)
         shares.add(float(batch.share))
     assert len(shares) > 5 and images.unique().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("task", "soft"),
+    [
+        (Classification(nn.CrossEntropyLoss(torch.arange(1.0, 6)), mixup=1), False),
+        (MultiLabel(mixup=1), True),
+        (Regression(mixup=1), True),
+    ],
+)
+def test_gradients_are_those_of_the_usual_mixup_loss(task, soft):
+    model, targets = nn.Linear(5, 5), torch.eye(5) if soft else torch.arange(5)
+    batch, _ = mixed(((torch.eye(5), targets), 5), task.mixup, 0, LoadOptions(), 0)
+    output, share = model(inputs := batch.batch[0]), inputs[0, 0]
+    own, other = (task.loss(output, each) for each in (targets, targets.roll(1, 0)))
+    losses = task.fit_batch(model, batch).loss, share * own + (1 - share) * other
+    torch.testing.assert_close(*(torch.autograd.grad(each, model.weight) for each in losses))
+
+
+def test_what_cannot_be_mixed_stops():
+    part = ((torch.eye(2), torch.arange(2)), 2)
+    with pytest.raises(DataError, match="batch_size must be above 1"):
+        mixed(part, 1, 0, LoadOptions(batch_size=1), 0)
+    with pytest.raises(DataError, match="own step must call"):
+        _, _ = mixed(part, 1, 0, LoadOptions(), 0)[0]
 
 
 def test_cutmix_pastes_masks():
