@@ -84,9 +84,9 @@ class WorstRows(Hook):
     def on_train_end(self, trainer: Trainer) -> None:
         watch_outputs(trainer.task, None)  # An evaluation may have raised.
         loader = trainer.val_data
-        if not trainer.status.is_done or self.saver.best is None or trainer.ranks.size > 1:
+        if not trainer.status.is_done or self.saver.best is None or trainer.ranks.sharded:
             return
-        if not isinstance(loader, ArrayLoader):
+        if not isinstance(loader, ArrayLoader) or not trainer.ranks.is_main:
             return
         if (decoder := trainer.task.make_decoder()).gives_sequences:
             return
