@@ -411,9 +411,9 @@ class Composer:
         options = self.sources.options(group)
         message = f"The group '{group}' has no option '{name}'. {did_you_mean(name, options)}"
         if group == "data" and Path(name).exists():
-            reader = self.sources.reader_for(Path(name)) or "READER"
-            path = as_pasted("data.path", name)
-            message = f"data= names a reader. To read that, write: data={reader} {path}"
+            readers = self.sources.readers_for(Path(name)) or ["READER"]
+            ways = (f"data={reader} {as_pasted('data.path', name)}" for reader in sorted(readers))
+            message = "data= names a reader. To read that, write: " + "\nOr: ".join(ways)
         elif "." in name and group in schema.OBJECTS:
             message += f"\nFor a class of your own, write: {group}._target_={name}"
         return ConfigError(message)

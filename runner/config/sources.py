@@ -210,15 +210,15 @@ class Sources(ConfigRepository):
             found[name.removeprefix(f"{group}/")] = self._find(name) or name
         return dict(sorted(found.items()))
 
-    def reader_for(self, path: Path) -> str | None:
-        """The option of `data` whose `# @reads` line has the suffix: `/` for a folder, or `*`."""
-        by_suffix = {
-            suffix: name
+    def readers_for(self, path: Path) -> list[str]:
+        """The options of `data` whose `# @reads` line has the suffix: `/` for a folder, or `*`."""
+        reads = {
+            name: line[1].split()
             for name, file in self.options("data").items()
             if isinstance(file, Path) and (line := _READS.search(read_text(file)))
-            for suffix in line[1].split()
         }
-        return by_suffix.get("/" if path.is_dir() else path.suffix.lower(), by_suffix.get("*"))
+        suffix = "/" if path.is_dir() else path.suffix.lower()
+        return [n for n in reads if suffix in reads[n]] or [n for n in reads if "*" in reads[n]]
 
     def groups(self) -> list[str]:
         own = {path.name for folder in self.folders for path in folder.iterdir() if path.is_dir()}

@@ -64,7 +64,7 @@ def augmented(
     Crops are taken from the whole `photos` and their `masks`, if those are given for each row.
     """
     numbers = checked_steps(steps, own)
-    if not numbers and not own and (void is None or data.augment is None):
+    if not numbers and not own:
         return data
     if (own or "trivial" in numbers) and data.fields[0].dtype not in (np.uint8, torch.uint8):
         raise ConfigError("data.transform and trivial take 8-bit images, but these have more bits.")
@@ -101,9 +101,7 @@ class AugmentedImages(ArrayData):
         self.check_files()
         images, targets = to_device(self._each_alone(indices, seeds), self.device)
         if isinstance(shift := self.augment, CropAndFlip) and shift.crop:
-            images = shift(images, places := to_device(noise, self.device))
-            if self.void is not None:  # The shift fills with zeros.
-                targets = shift(targets[:, None] - self.void, places)[:, 0] + self.void
+            images = shift(images, to_device(noise, self.device))
         if "flip" in self.steps:
             chosen = np.flatnonzero(_uniform(seeds, "flip", 1) < self.steps["flip"])
             rows = to_device(torch.from_numpy(chosen), self.device)
@@ -131,8 +129,10 @@ class AugmentedImages(ArrayData):
             images, masks = self.own.apply(images, masks, seeds.tolist())
         if "resized_crop" in self.steps:
             sizes = np.array([image.shape[:2] for image in images])
-            area = (self.steps["resized_crop"], 1.0)
-            for n, box in enumerate(random_boxes(seeds, "crop", sizes, area, 4 / 3).tolist()):
+            # With masks, validation sees whole images, so crops keep near their proportions.
+            drawn = sizes if self.void is None else sizes.min(1, keepdims=True).repeat(2, 1)
+            boxes = random_boxes(seeds, "crop", drawn, (self.steps["resized_crop"], 1.0), 4 / 3)
+            for n, box in enumerate((boxes * np.tile(sizes, 2) // np.tile(drawn, 2)).tolist()):
                 images[n] = self._resized(images[n], box, self.mode)
                 if (mask := masks[n]) is not None:
                     ids = self._resized(mask[..., None].astype(np.float32), box, "nearest-exact")
@@ -148,9 +148,8 @@ class AugmentedImages(ArrayData):
                     masks[n] = np.asarray(moved, mask.dtype)
         batch = np.empty((len(rows), *np.roll(images[0].shape, 1)), images[0].dtype)
         np.stack([image.transpose(2, 0, 1) for image in images], out=batch)
-        if self.void is None:
-            return torch.from_numpy(batch), self.column(1, indices)
-        return torch.from_numpy(batch), torch.from_numpy(np.array(masks))
+        moved = self.column(1, indices) if self.void is None else torch.from_numpy(np.array(masks))
+        return torch.from_numpy(batch), moved
 
     def _resized(self, image: np.ndarray, box: list[int], mode: str) -> np.ndarray:
         top, left, bottom, right = box

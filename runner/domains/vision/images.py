@@ -72,12 +72,12 @@ def load_images(
     own = None if transform is None else OwnTransform(transform)
     options: dict[str, object] = {"size": size, "channels": channels, "resize": resize}
     options |= {"crop_fraction": crop_fraction, "background": background, "pretrained": pretrained}
-    options |= {"resample": resample, "mean": mean, "std": std}
+    options |= {"resample": resample, "mean": mean, "std": std, "skip_unreadable": skip_unreadable}
     steps = checked_steps(augment, own)
     root = Path(str(path)).expanduser()
     collection = training_collection(root)
     files, images, parts, form, normalise = decode_collection(
-        collection, options, SplitPlan.of(split), skip_unreadable, own
+        ImagePreprocessing, collection, options, SplitPlan.of(split), own
     )
     labels = np.array(collection.labels, dtype=np.int64)
     preprocessing = ImagePreprocessing(form, normalise, collection.classes, pretrained)
@@ -101,10 +101,10 @@ def load_images(
 
 
 def decode_collection(
+    kind: "type[ImagePreprocessing]",
     collection: Collection,
     options: Mapping[str, object],
     plan: SplitPlan,
-    skip_unreadable: bool,
     own: OwnTransform | None = None,
     default_size: Sequence[int] = (),
 ) -> tuple[ImageFiles, np.ndarray, dict[str, np.ndarray], ImageFormat, Normalise]:
@@ -112,8 +112,8 @@ def decode_collection(
 
     A None among the `options` of `data=images` comes from `init_from`, `pretrained` or the images.
     """
-    source = str(options["pretrained"] or "")
-    if old := inherited.preprocessing(ImagePreprocessing):
+    source, skip_unreadable = str(options["pretrained"] or ""), options.get("skip_unreadable")
+    if old := inherited.preprocessing(kind) or inherited.preprocessing(ImagePreprocessing):
         # The old mean and std are taken below, if the number of channels stays the same.
         defaults = old.describe() | {"mean": None, "std": None}
     else:
@@ -147,7 +147,8 @@ def decode_collection(
         form = replace(form, channels=1)
     form = replace(form, deep=bool(headers[:, 3].any()))
     if own:
-        form, mean, std = own.settle(form, int(np.median(sizes.min(1))), given, mean, std)
+        side, are_grey = int(np.median(sizes.min(1))), bool(headers[:, 2].all())
+        form, mean, std = own.settle(form, side, are_grey, given, mean, std)
     mean, std = per_channel("mean", mean, form.channels), per_channel("std", std, form.channels)
 
     images, sums, failures = files.decode(form)
@@ -257,11 +258,14 @@ class ImagePreprocessing(Preprocessing):
             images, labels = read_pair(*pair, len(self.classes))
         else:
             collection = labelled_collection(path, self.classes)
-            images, _, failures = ImageFiles(collection.files).decode(self.form)
-            if failures:
-                raise DataError(name_unreadable(collection.files, failures))
-            return self.dataset(images, np.array(collection.labels, dtype=np.int64))
+            return self.dataset(self.decoded(collection.files), np.array(collection.labels, "i8"))
         return self.dataset(np.concatenate(list(self._from_array(images, path, 1024))), labels)
+
+    def decoded(self, files: Sequence[Path]) -> np.ndarray:
+        images, _, failures = ImageFiles(files).decode(self.form)
+        if failures:
+            raise DataError(name_unreadable(files, failures))
+        return images
 
     def _from_array(self, array: np.ndarray, path: Path, batch_size: int) -> Iterator[np.ndarray]:
         """Batches of (N, C, H, W) pixels."""

@@ -65,11 +65,12 @@ class OwnTransform:
         return outputs, moved
 
     def settle(
-        self, form: ImageFormat, side: int, given: Arguments, mean: PerChannel, std: PerChannel
+        self, form: ImageFormat, side: int, grey: bool, given: Arguments, *usual: PerChannel
     ) -> tuple[ImageFormat, PerChannel, PerChannel]:
-        """The format, mean and std that match the transform, in place of the reader's.
+        """The format, mean and std that match the transform, in place of `form` and `usual`.
 
-        `side` is the usual shorter side of the files, and `given` has the user's `data` settings.
+        The files are about `side` on the shorter side, and may all be `grey`. `given` has the
+        user's `data` settings.
         """
         first = self._first_output(form.channels, side := min(side, 1024))
         height, width, channels = self._draws((2 * side, 2 * side, first[2]), 0, 1)[0].shape
@@ -87,14 +88,15 @@ class OwnTransform:
             own["crop_fraction"] = kept = cast(float, given.get("crop_fraction", kept))
             found = replace(found, resize=resize, crop_fraction=kept)
         if scaling := self._find_scaling(shape, given):
-            own["mean"], own["std"] = mean, std = scaling
-        self._check_draws(shape)
+            own["mean"], own["std"] = scaling
+        self._check_draws(shape, np.array([90] if grey else [90, 180, 40][:channels]))
         for key, value in own.items():
             other = np.array(given.get(key, value))
             if other != value if key == "resize" else not np.allclose(other, value, atol=2e-3):
                 _mismatch(f"has {key}={value!s}, but data.{key} is {given[key]}. Leave that out.")
         settings = ", ".join(f"{key}={value!s}" for key, value in own.items())
         findings.decide(f"Only training calls data.transform. All else matches it by {settings}.")
+        mean, std = scaling or usual
         return found, mean, std
 
     def _first_output(self, channels: int, side: int) -> tuple[int, ...]:
@@ -134,8 +136,7 @@ class OwnTransform:
         rows, counts = np.unique(centres, axis=0, return_counts=True)
         return (rows[counts.argmax()], True) if counts.max() > 3 else (np.median(centres, 0), False)
 
-    def _check_draws(self, shape: Shape) -> None:
-        colour = np.array([90, 180, 40][: shape[2]])
+    def _check_draws(self, shape: Shape, colour: np.ndarray) -> None:
         centres = self._draws(shape, colour)[:, self.shape[0] // 2, self.shape[1] // 2]
         # Jitter seldom leaves a colour as it is, but it scatters around it.
         if ((centres.min(0) > colour + 12) | (centres.max(0) < colour - 12)).any():

@@ -9,7 +9,6 @@ from runner.common.findings import CheckError
 from runner.data.array_data import ArrayData
 from runner.domains.vision.augment import augmented, random_boxes
 from runner.domains.vision.images import ImagePreprocessing, load_images
-from runner.domains.vision.transforms import CropAndFlip
 from runner.errors import ConfigError
 
 ALL = ["resized_crop", "flip", "trivial", "erase"]
@@ -76,7 +75,7 @@ def test_flips_and_erasing_have_their_chances(photos):
 def test_masks_move_with_their_images():
     masks = torch.zeros(1, 48, 48, dtype=torch.int16)
     masks[0, 5:30, 10:25] = 1
-    data = ArrayData(((60 + 120 * masks[:, None]).byte(), masks), augment=CropAndFlip(4))
+    data = ArrayData(((60 + 120 * masks[:, None]).byte(), masks))
     (images, moved), _ = draw(augmented(data, ALL, void=-100), [0] * 200)
     assert moved.dtype == torch.int16 and set(moved.unique().tolist()) == {-100, 0, 1}
     assert (images[:, 0][moved == -100] < 30).float().mean() > 0.99
@@ -119,6 +118,17 @@ def test_validation_and_predict_follow_a_users_transform(photos, transform, expe
     gaps = torch.stack([(images - each).abs().mean((1, 2, 3)) for each in (new, new.flip(3))])
     assert gaps.min(0).values.max() < 0.03 and len(gaps.argmin(0).unique()) == 2
     assert torch.equal(splits.train.take(torch.tensor([0]), noise[7:8])[0][0], images[7])
+
+
+def test_a_transform_may_make_grey_images_grey(photos):
+    def three_greys(image):
+        return normalised(image.convert("L").convert("RGB").resize((16, 16)))
+
+    with pytest.raises(CheckError, match="always changes the colours"):
+        load_images(photos, transform=three_greys)
+    for file in photos.rglob("*.jpg"):
+        Image.open(file).convert("L").save(file)
+    assert load_images(photos, transform=three_greys).preprocessing.describe()["mean"] == MEAN
 
 
 @pytest.mark.parametrize(

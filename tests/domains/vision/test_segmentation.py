@@ -136,6 +136,7 @@ def painted(ids):
     ("mask", "options", "ids"),
     [
         (binary, {}, [0, 1, 1]),
+        (binary, {"classes": ["bird"]}, [0, 1, 1]),
         (lambda ids: ids > 0, {}, [0, 1, 1]),
         (lambda ids: ids * np.uint16(1000), {}, [0, 1, 2]),
         (lambda ids: ids + 1, {}, [0, 1, 2]),
@@ -218,8 +219,8 @@ def test_turned_images_and_smaller_masks():
     assert np.array_equal(masks[1], scene(1)[::2, ::2].repeat(2, 0).repeat(2, 1))
 
 
-def numbered_objects():
-    for number, count in enumerate((2, 7, 3, 4, 1)):
+def numbered_objects(counts=(2, 7, 3, 4, 1)):
+    for number, count in enumerate(counts):
         save(
             f"d/masks/{number}.png",
             (np.arange(32, dtype="u1") // 4 % (count + 1))[None].repeat(24, 0),
@@ -253,6 +254,8 @@ def blurred_colours():
         (lambda: collection(lambda ids: np.uint8([255, 0, 1])[ids]), "looks like void"),
         (mixed_binary, "data.threshold=1"),
         (numbered_objects, "instance_masks"),
+        (lambda: numbered_objects((3, 3, 7, 3, 3)), "instance_masks"),
+        (lambda: (numbered_objects(), Path("d/codes.txt").write_text("a\nb")), "instance_masks"),
         (blurred_colours, "blurred edges"),
         (lambda: collection(np.zeros_like), "Two or more classes"),
         (lambda: Path("d/classes.txt").write_text("a,0\nb,1"), "values of no class.*: 2"),
@@ -266,6 +269,48 @@ def test_what_stops(damage, message):
     damage()
     with pytest.raises(UserError, match=message):
         read()
+
+
+@pytest.mark.parametrize(
+    ("first", "suffix", "other"),
+    [
+        (binary, "jpg", lambda ids: ids.clip(0, 1)),
+        (binary, "jpg", lambda ids: with_void(ids.clip(0, 1))),
+        (lambda ids: with_void(ids.clip(0, 1)), "png", binary),
+    ],
+)
+def test_other_masks_in_another_encoding_stop(first, suffix, other):
+    collection(first, ("train/images/{}.png", "train/masks/{}." + suffix), 12)
+    reader = load_segmentation("d/train").preprocessing
+    assert len(reader.labelled(Path("d/train"))) == 12
+    collection(other, ("val/images/{}.png", "val/masks/{}.png"), 2, first=12)
+    for call in (lambda: reader.labelled(Path("d/val")), lambda: read()):
+        with pytest.raises(findings.CheckError, match=r"val/masks/12.png mark.* 0 for background"):
+            call()
+
+
+def test_other_masks_with_another_table_stop(project):
+    collection()
+    reader = read(classes=["a", "b", "c"]).preprocessing
+    for text in ("a\nb\nc\nd", "c,2\na,0", "x\ny\nz"):
+        project.write("d/classes.txt", text)
+        assert len(reader.labelled(Path("d"))) == 5
+    for text in ("a\nc\nb", "a,0\nb,2\nc,1"):
+        project.write("d/classes.txt", text)
+        with pytest.raises(findings.CheckError, match="gives b another value"):
+            reader.labelled(Path("d"))
+
+
+def test_crops_of_wide_images_keep_the_shapes_that_validation_sees():
+    y, x = np.mgrid[:40, :160].astype(np.uint8)
+    for number in range(2):
+        save(f"d/{number}.png", np.dstack([x, y, x * 0 + number]))
+        save(f"d/{number}_mask.png", scene(number, (40, 160)))
+    data = read(mean=0, std=1, augment={"resized_crop": 0.3}).train
+    noise = torch.rand(50, data.augment.draws, generator=torch.Generator().manual_seed(0))
+    images = data.take(torch.zeros(50).long(), noise)[0]
+    across, down, _ = (images.amax((2, 3)) - images.amin((2, 3))).T
+    assert (across / down).min() > 2.9 and (across / down).max() < 5.7 and across.min() < 0.4
 
 
 def test_a_missing_table_of_classes():
@@ -288,11 +333,13 @@ def test_copies_in_a_held_out_folder_stop_a_run():
         runner.train([*TINY, "data.size=16"], quiet=True)
 
 
-def test_masks_are_no_class_of_images():
+def test_masks_are_no_class_of_images(project):
     for names in (("images/{}.png", "masks/{}.png"), ("xrays/{}.png", "gt/{}.png")):
         collection(names=[f"{names[1][0]}/{name}" for name in names])
         with pytest.raises(findings.CheckError, match="use data=segmentation"):
             load_images(f"d/{names[1][0]}")
+    hint = project.run("train", "data=d/m", code=2).err
+    assert "data=images data.path=d/m" in hint and "data=segmentation data.path=d/m" in hint
     collection(photo, ("faces/no_mask/{}.png", "faces/mask/{}.png"))
     assert load_images("d/faces").classes == ["mask", "no_mask"]
 
@@ -395,6 +442,9 @@ def test_resume_and_export(project):
     project.run("train", *words, "trainer.steps=3", "run.dir=part")
     project.run("resume", "part", "trainer.steps=5")
     assert project.weights("part") == project.weights("whole")
+    runner.train([*TINY, "init_from=whole", "trainer.steps=1", "run.dir=next"], quiet=True)
+    old, new = (project.read_json(f"{run}/preprocessing.json") for run in ("whole", "next"))
+    assert new == old
     about = project.run("export", "whole", "--predictions", "-o", "m.pt2", "--json").json
     assert about["outputs"][0]["shape"] == ["batch", 3, 16, 16]
     assert about["preprocessing"]["encoding"]["values"] == {"0": 0, "1": 1, "2": 2}
@@ -407,10 +457,13 @@ def test_a_model_with_a_coarse_output_in_two_processes(project):
         "net.py", "import torch\ndef make(outputs): return torch.nn.Conv2d(3, outputs, 2, 2)"
     )
     words = [*TINY[:2], "model._target_=net.make", "data.size=16", "data.augment=flip"]
+    words += ["trainer.epochs=2", "--json"]
     one, two = (
-        project.run("train", *words, "trainer.epochs=2", f"trainer.devices={n}", "--json").json
-        for n in (1, 2)
+        project.run("train", *words, f"trainer.devices={n}", f"run.dir=r{n}").json for n in (1, 2)
     )
+    worst = [project.read_json(f"r{n}/artefacts/val/worst.json") for n in (1, 2)]
+    assert [row[0] for row in worst[0]["rows"]] == [row[0] for row in worst[1]["rows"]]
+    assert len(worst[1]["images"]) == 5
     assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-4)
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from PIL.ImageColor import getrgb
 
 from runner.common import arguments, findings
 from runner.common.words import first_few, override
-from runner.domains.vision.folders import read_lines
+from runner.domains.vision.folders import Folder, read_lines
 from runner.domains.vision.segmentation.masks import Masks
 from runner.errors import ConfigError, DataError
 from runner.tasks.losses import USUALLY_IGNORED as VOID
@@ -24,6 +25,7 @@ _Table = dict[str, list[Value]]
 _NUMBER = re.compile(r"(?<![^\s,;:(\[\"])(\d+|#[0-9a-fA-F]{6})(?:\.0)?(?![^\s,;:)\]\"])")
 _VOID_NAME = re.compile(r"_*(void|ignored?|unlabell?ed)_*", re.IGNORECASE)
 _HEADING = re.compile(r"(class|label)?[ _]?(names?)?", re.IGNORECASE)
+_TABLE = r"_?(class(es|_?names|_?dict)|label_?(map|colou?rs|class_dict)|codes)\.(txt|csv)"
 _MOST_VOID = 0.3
 
 
@@ -52,21 +54,45 @@ class MaskEncoding:
         is_level = self.threshold is not None or (is_grey and self.mode != "RGB")
         return max(colour.to_bytes(3)) if is_level else text
 
-    def ids(self, masks: Masks, narrow: bool) -> np.ndarray:
-        """The class id of each record of the masks' tally. An unknown value fails a check."""
-        values = self.values_in(masks)
+    def ids(self, masks: Masks, splits: Iterable[Sequence[int]], narrow: bool) -> np.ndarray:
+        """The class id of each record of the masks' tally. `splits` has each split's rows."""
+        values, tally = self.values_in(masks), masks.tally
         known = {value: place for place, value in enumerate(self.values.values())}
         if self.threshold is not None:
             known = {v: int(v >= self.threshold) for v in values if isinstance(v, int)}
         known |= dict.fromkeys(self.void, VOID)
         if unknown := {str(v): row for row, v in enumerate(values) if v not in known}:
-            example = masks.paths[masks.tally.file[next(iter(unknown.values()))]]
+            example = masks.paths[tally.file[next(iter(unknown.values()))]]
             findings.fail(
                 "unknown_mask_values",
                 f"Masks such as {example} have values of no class: {first_few(unknown, 4)}. Add "
                 "them to data.classes or data.void. Going on makes them void.",
             )
-        return np.array([known.get(v, VOID) for v in values], np.int16 if narrow else int)
+        ids = np.array([known.get(v, VOID) for v in values], np.int16 if narrow else int)
+        # Masks of small ids have none of the many values that JPEG or smoothing leaves.
+        lost = (tally.number == 1) & (tally.inner > 0) & (np.bincount(tally.file)[tally.file] < 8)
+        lost &= (self.threshold == 128) & (np.array(masks.modes)[tally.file] != "JPEG")
+        for own in (np.isin(tally.file, rows) for rows in splits):
+            lost |= own & (np.ptp(tally.colour[own]) > 0) & (len({*ids[own]} - {VOID}) < 2)
+        if lost.any():
+            self._mismatch(f"What {masks.paths[tally.file[lost][0]]} marks would count as nothing")
+        return ids
+
+    def check_table(self, root: Folder) -> None:
+        """Fail if another collection's own table gives the classes other values."""
+        table: _Table = {}
+        with suppress(DataError):
+            table = _as_table(_table_in(root))
+        shared = [name for name in self.values if name in table]
+        for name, place in zip(shared, filter(shared.__contains__, table), strict=True):
+            alike = {v for v in table[name] if isinstance(v, type(self.values[name]))}
+            if alike - {self.values[name]} if table[name] else name != place:
+                self._mismatch(f"{_table_in(root)} gives {name} another value")
+                break
+
+    def _mismatch(self, problem: str) -> None:
+        legend = first_few(f"{value} for {name}" for name, value in self.values.items())
+        findings.fail("mask_encoding", f"{problem}. Save all masks with {legend}.")
 
     def image(self, ids: np.ndarray) -> Image.Image:
         """Class ids as a mask like those of training."""
@@ -80,10 +106,11 @@ class MaskEncoding:
 
 
 def infer_encoding(
-    masks: Masks, classes: Classes, void: list[Value] | None, threshold: int | None
+    masks: Masks, root: Folder, classes: Classes, void: list[Value] | None, threshold: int | None
 ) -> MaskEncoding:
-    """The encoding that these masks have. The other arguments are the `data` options."""
-    encoding, table = _by_mode(masks), _as_table(classes)
+    """The encoding of these masks of `root`. The other arguments are the `data` options."""
+    encoding, table = _by_mode(masks), _as_table(_table_in(root) if classes is None else classes)
+    table = {"background": [], **table} if [*table.values()] == [[]] else table  # A lone name.
     if threshold := threshold or _threshold_for(masks, encoding.values_in(masks), bool(table)):
         encoding.threshold = arguments.whole_number("data.threshold", threshold)
         encoding.mode = encoding.mode.replace("RGB", "L")
@@ -94,6 +121,8 @@ def infer_encoding(
         found = [0, {"P": 1, "I;16": 65535}.get(encoding.mode, 255)]
     elif void is None and _is_void(masks, values, found, table):
         encoding.void.append(found.pop())
+    if not classes:  # A table that lies in the folder may be for other masks.
+        _check_instances(masks, found, max(255, len(table)))
 
     if table:
         colours = dict(zip((f"#{c:06x}" for c in masks.tally.colour.tolist()), values, strict=True))
@@ -101,7 +130,6 @@ def infer_encoding(
     elif found in ([0, 1], [0, 255], [0, 65535]):
         named = {"background": 0, "foreground": found[1]}
     else:
-        _check_instances(masks, found)
         strays = {each for each in _on_edges(masks, values, 1e-5) if isinstance(each, str)}
         named = {str(value): value for value in found if value not in strays}
     for name, value in named.items():
@@ -187,17 +215,23 @@ def _is_void(masks: Masks, values: list[Value], found: list[Value], table: _Tabl
     return are_ids
 
 
-def _check_instances(masks: Masks, found: list[Value]) -> None:
+def _check_instances(masks: Masks, found: list[Value], most: int) -> None:
     """Fail if each mask counts its objects from 1, so that a value means nothing across masks."""
     tally = masks.tally[np.isin(masks.tally.number, [v for v in found if isinstance(v, int) and v])]
     highest = list(dict(zip(tally["file"], tally["number"], strict=True)).values()) or [0]
-    vary = len(set(highest)) > 2 and 3 < max(highest) > 4 / 3 * np.median(highest)
-    if (vary and len(tally) > 0.9 * sum(highest)) or len(found) > 255:
+    vary = len(set(highest)) > min(2, len(highest) // 4) and 3 < max(highest) > 4 / 3 * np.median(
+        highest
+    )
+    if (vary and len(tally) > 0.9 * sum(highest)) or len(found) > most:
         findings.fail(
             "instance_masks",
             f"The masks' {len(found):,} values seem to number objects, not classes. To find all "
             "objects as one class, set data.threshold=1. Or name the classes in data.classes.",
         )
+
+
+def _table_in(root: Folder) -> Path | None:
+    return next((file for file in root.others if re.fullmatch(_TABLE, file.name, re.I)), None)
 
 
 def _as_table(classes: Classes) -> _Table:

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from runner.common import findings
 from runner.common.types import Batch
-from runner.data import inherited
 from runner.data.array_data import ArrayData
 from runner.data.preprocessing import Description, Inputs, from_fields
 from runner.data.shown import ShownRow
@@ -23,7 +21,7 @@ from runner.domains.vision.augment import Steps, augmented, checked_steps
 from runner.domains.vision.folders import scan
 from runner.domains.vision.images import ImagePreprocessing, decode_collection, file_names
 from runner.domains.vision.own_transform import OwnTransform
-from runner.domains.vision.pixels import ImageFiles, name_unreadable, read_headers
+from runner.domains.vision.pixels import read_headers
 from runner.domains.vision.segmentation.encoding import VOID, MaskEncoding, Value, infer_encoding
 from runner.domains.vision.segmentation.layouts import find_pairs
 from runner.domains.vision.segmentation.masks import Masks
@@ -32,7 +30,6 @@ from runner.domains.vision.transforms import PerChannel
 from runner.errors import DataError
 
 _LONGEST_SIDE = 256
-_TABLE = r"_?(class(es|_?names|_?dict)|label_?(map|colou?rs|class_dict)|codes)\.(txt|csv)"
 
 
 def load_segmentation(
@@ -62,22 +59,18 @@ def load_segmentation(
     table = Path(classes).expanduser() if isinstance(classes, str) else classes
     if isinstance(table, Path) and not table.is_file():
         raise DataError(f"data.classes must be a file or a list, but there is no file {table}.")
-    if classes is None:
-        table = next((file for file in root.others if re.fullmatch(_TABLE, file.name, re.I)), None)
     void = [void] if isinstance(void, int | str) else void
-    encoding = infer_encoding(stored, table, void, threshold)
+    encoding = infer_encoding(stored, root, table, void, threshold)
     own_size = task == Segmentation.targets  # Another task's loss may need 64-bit ids.
-    ids, names = encoding.ids(stored, narrow=own_size), list(encoding.values)
+    ids, names = encoding.ids(stored, collection.rows.values(), own_size), list(encoding.values)
 
-    if old := inherited.preprocessing(SegmentationPreprocessing):
-        size, channels = size or old.form.shape[1:], channels or old.form.channels
-        mean, std = mean or old.normalise.mean, std or old.normalise.std
     usual = np.median(stored.shapes[collection.rows["train"]], 0)
     fitting = [math.ceil(side * min(1, _LONGEST_SIDE / usual.max())) for side in usual]
     options: dict[str, object] = {"size": size, "channels": channels, "mean": mean, "std": std}
     options |= {"resize": "stretch", "background": "auto", "pretrained": None}
-    decoded = decode_collection(collection, options, SplitPlan.of(split), False, own, fitting)
-    files, pixels, parts, form, scale = decoded
+    files, pixels, parts, form, scale = decode_collection(
+        SegmentationPreprocessing, collection, options, SplitPlan.of(split), own, fitting
+    )
     stored.check_fit(collection.files)
 
     scored = "the masks' own size" if own_size else "that size"
@@ -144,15 +137,14 @@ class SegmentationPreprocessing(ImagePreprocessing):
             yield NewImages(batch.values, batch.keys, read_headers(files)[0][:, :2], self.encoding)
 
     def labelled(self, path: Path) -> ArrayData:
-        collection, mask_files = find_pairs(scan(path), self.images, self.masks)
+        collection, mask_files = find_pairs(root := scan(path), self.images, self.masks)
         if len(collection.rows) > 1:
             raise DataError(f"{path} holds several splits. Name the folder of one of them.")
-        pixels, _, failures = ImageFiles(collection.files).decode(self.form)
-        if failures:
-            raise DataError(name_unreadable(collection.files, failures))
-        masks = Masks(mask_files)
+        pixels, masks = self.decoded(collection.files), Masks(mask_files)
         masks.check_fit(collection.files)
-        data = self.with_masks(pixels, masks, ids := self.encoding.ids(masks, self.own_size))
+        self.encoding.check_table(root)
+        ids = self.encoding.ids(masks, collection.rows.values(), self.own_size)
+        data = self.with_masks(pixels, masks, ids)
         return _AtOwnSize(data, masks, ids) if self.own_size else data
 
 

@@ -1,4 +1,5 @@
 # @package _global_
+# @reads /
 # Folders of images and their masks, for a class at each pixel. Needs data.path.
 defaults:
   - /task: segmentation
