@@ -69,8 +69,9 @@ class Flat(nn.Module):
     def forward(self, x):
         early = self.pool(functional.relu(self.first(x)))
         late = self.pool(self.second(early)).flatten(2).mean(2) * self._gain
-        if self.quirk == "jitters later" and self.training and SCALE[1:]:
+        if self.quirk == "jitters later" and self.training and SCALE[1:] == [1.0]:
             late = late * (1 + (torch.rand(()) < 0.3))
+        late = late * SCALE[-1]
         if self.quirk == "peeks":
             late = late + self.fc.weight.detach().sum(0)
         if self.quirk == "stashes":
@@ -151,6 +152,8 @@ class Change(runner.Hook):
         step, backbone = trainer.counter.step, getattr(trainer.model, "backbone", None)
         if step == 7 and self.kind == "private":
             trainer.model._gain = 2.0
+        if step == 7 and self.kind == "between":
+            SCALE.append(2.0)
         if step == 7 and self.kind == "word":
             backbone[1].kind = "clips"
         if step == 10 and self.kind == "chance":

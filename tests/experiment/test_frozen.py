@@ -24,7 +24,7 @@ USUAL = {
 }
 FLAT = {"model._target_": "lab.Flat"}
 TEXT = {"model._target_": "lab.Text", "data._target_": "lab.Texts", "loader.collate": "lab.pad"}
-OF_FLAT = ("private", "chance")
+OF_FLAT = ("private", "chance", "between")
 CHANGE = {"hooks.change._target_": "lab.Change"}
 
 

@@ -59,7 +59,7 @@ class Table:
 
     def __init__(self, part: Part, model: nn.Module, run: search.Run) -> None:
         self.part, self.model, self.run, self.state = part, model, run, part.state()
-        self.name = f"{part.name} {short_digest(self.state[0])}"
+        self.name = f"{part.name} {short_digest([self.state[0], part.routes])}"
         self.rows: dict[bytes, tuple[np.ndarray, int]] = {}
         self.size = 0
 

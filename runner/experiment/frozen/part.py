@@ -47,6 +47,8 @@ class Skipped(Tensor):
 
     before_cut: ClassVar[bool] = False
     alive: ClassVar[WeakValueDictionary[int, Tensor]] = WeakValueDictionary()
+    route: ClassVar[list[object]] = []
+    """The operators that have run on them, with their factors."""
 
     @classmethod
     def __torch_function__(
@@ -59,6 +61,8 @@ class Skipped(Tensor):
         escapes = (in_place and not isinstance(args[0], cls)) or "out" in (kwargs or {})
         if name not in _METADATA and (escapes or not (made and cls.before_cut)):
             raise UnfitError("the rest of the model uses values from inside it")
+        if name not in _METADATA:
+            cls.route += [name, *(each for each in args if type(each) is float)]
         return result
 
 
@@ -129,6 +133,8 @@ class Part:
     """How often a batch calls the owner."""
     probe: str = ""
     """A digest of the output for some rows, which tells of code and settings."""
+    routes: dict[str, int] = field(init=False, default_factory=dict)
+    """For each kind of call, a digest of what the model's own code does between the steps."""
 
     @property
     def inside(self) -> list[nn.Module]:
@@ -190,6 +196,9 @@ class Part:
 
         def visit(number: int, inner: Forward, given: Call) -> ModelOutput:
             if number == len(self.steps) - 1:
+                route = xxh3_128(repr(Skipped.route).encode()).intdigest()
+                if self.routes.setdefault(repr(outline(call, Tensor.dim)), route) != route:
+                    raise UnfitError("the code between its layers has taken another course")
                 Skipped.before_cut = False
                 return inner(value, *given[0][1:], **given[1]) if self.cuts_before else value
             if (form := self.forms[number]) is None:
@@ -198,7 +207,7 @@ class Part:
             made = (nan.as_subclass(Skipped).expand(shape) for nan, shape in nans)
             return map_tensors(form.empty, lambda _: next(made))
 
-        Skipped.before_cut = True
+        Skipped.before_cut, Skipped.route = True, []
         try:
             return self._run(forward, call, visit) if self.steps else value
         except UnfitError as error:
