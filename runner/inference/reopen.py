@@ -43,7 +43,7 @@ _TRAINING_ONLY = ("task.ema", "task.val_model", "task.evaluate_training", "data.
 _COMMANDS_READING_DATA = ("eval", "explain")
 _UNREAD = ("hooks", "callbacks", "loggers", "launcher", "run", "init_from")
 """The sections that none of the commands reads."""
-_UNBUILT = ("hooks", "callbacks", "loggers", "optimizer", "optimizers", "scheduler")
+_UNBUILT = ("hooks", "loggers", "optimizer", "optimizers", "scheduler")
 _NO_EFFECT_ON_ANSWERS = (
     *(*_UNREAD, *_UNBUILT, *MACHINE_KEYS, "allow", "monitor", "sweep"),
     *("trainer.epochs", "trainer.steps", "loader.eval_batch_size"),

@@ -262,6 +262,44 @@ class Swap(pl.Callback):
         module.net[0].weight.data /= 2
 
 
+class Average(pl.Callback):
+    """A hand-written EMA, which is swapped in for validation and for the test."""
+
+    def on_fit_start(self, trainer, module):
+        self.kept = getattr(self, "kept", module.net[0].weight.detach().clone())
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.kept.lerp_(module.net[0].weight.detach(), 0.3)
+
+    def swap(self, trainer, module):
+        self.kept, module.net[0].weight.data = module.net[0].weight.data, self.kept
+
+    on_validation_start = on_validation_end = on_test_start = on_test_end = swap
+
+    def state_dict(self):
+        return {"kept": self.kept}
+
+    def load_state_dict(self, state):
+        self.kept = state["kept"].clone()
+
+
+class ForTest(Average):
+    on_validation_start = on_validation_end = lambda *_: None
+
+
+class Flip(pl.Callback):
+    """Changes what is scored and predicted, and has no state."""
+
+    def setup(self, trainer, module, stage):
+        module.register_buffer("added", torch.ones(()))
+
+    def on_test_batch_start(self, trainer, module, batch, *_):
+        batch[0].neg_()
+
+    def on_predict_batch_end(self, trainer, module, outputs, *_):
+        outputs.zero_()
+
+
 class Nudge(pytorch_lightning.Callback):
     """One count is in its state dict, and one is not."""
 

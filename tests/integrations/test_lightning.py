@@ -227,8 +227,8 @@ def test_eval_restores_what_on_save_checkpoint_added(project, lab):
     project.write("signed.py", SIGNED)
     trained = train("signed.Signed", "monitor.mode=max").metrics["val/loss"]
     assert runner.evaluate("run", weights="last", quiet=True).metrics["val/loss"] == trained > 0
-    with pytest.raises(runner.errors.UserError, match="Signed has state of its own"):
-        runner.evaluate("run", quiet=True)
+    first = project.rows("run")[0]["val/loss"]
+    assert runner.evaluate("run", quiet=True).metrics["val/loss"] == first > trained
 
 
 def callback_words(**callbacks):
@@ -277,8 +277,42 @@ def test_a_callback_gives_lightnings_weights_also_when_resumed(project, lab, nam
 @pytest.mark.slow
 @pytest.mark.parametrize("ema", [CALLBACKS["ema"][1:], ("lab.Swap", {})])
 def test_the_best_weights_are_the_average_that_was_validated(project, lab, ema):
-    best = train("Normed", *callback_words(ema=ema)).best["value"]
-    assert runner.evaluate("run", split="val", quiet=True).metrics["val/loss"] == best
+    monitor = "monitor.metric=val_size", "monitor.mode=min"  # A hook records this name.
+    best = train("Normed", *callback_words(ema=ema), *monitor).best["value"]
+    assert runner.evaluate("run", split="val", quiet=True).metrics["val/size"] == best
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Average", "ForTest", "Flip"])
+def test_the_test_has_the_callbacks_of_the_best_step(project, lab, name):
+    given = [*callback_words(one=(f"lab.{name}", {})), "monitor.mode=max"]
+    with pytest.raises(OSError, match="interrupted"):
+        train("Classifier", *given, "hooks.cut._target_=lab.Interrupt", "hooks.cut.at=12")
+    result = runner.resume("run", quiet=True)
+    callbacks = [getattr(lab, name)(), pl.callbacks.ModelCheckpoint(monitor="val_loss", mode="max")]
+    trainer = pl.Trainer(**QUIET, max_epochs=3, num_sanity_val_steps=0, callbacks=callbacks)
+    torch.manual_seed(0)
+    trainer.fit(module := lab.Classifier(), data := lab.Points())
+    theirs = trainer.test(module, data, "best", verbose=False, weights_only=False)[0]["test_loss"]
+    assert (result.best["step"], result.metrics["test/loss"]) == (5, pytest.approx(theirs))
+
+    score = partial(runner.evaluate, "run", split="test", quiet=True)
+    if name != "ForTest":
+        assert score().metrics["test/loss"] == pytest.approx(theirs)
+    if name == "Flip":
+        assert runner.load("run").predict(np.ones((1, 4), "f"))[0]["prediction"] == [0, 0, 0]
+    else:
+        with pytest.raises(runner.errors.UserError, match="on_test_start may change"):
+            score(weights="last" if name == "Average" else "best")
+
+
+@pytest.mark.slow
+def test_the_average_of_swa_is_the_best_weights(project, lab):
+    result = train("Normed", *callback_words(swa=CALLBACKS["swa"][1:]), "monitor.mode=max")
+    best, last = (load_file(f"run/weights/{which}.safetensors") for which in ("best", "last"))
+    torch.testing.assert_close(best, last, rtol=0, atol=0)
+    for split, value in (("val", result.best["value"]), ("test", result.metrics["test/loss"])):
+        assert runner.evaluate("run", split=split, quiet=True).metrics[f"{split}/loss"] == value
 
 
 @pytest.mark.slow
@@ -381,6 +415,20 @@ def test_a_modules_checkpoint_callback_chooses_the_best_weights(project, lab):
 def test_no_callback_is_dropped(lab, more, message):
     with pytest.raises(runner.errors.UserError, match=message):
         train("Classifier", *more)
+
+
+def test_only_a_validation_step_runs_under_autocast(project, lab):
+    project.write(
+        "cast.py",
+        "import lab, torch\nclass Cast(lab.Classifier):\n"
+        "    def on_validation_batch_start(self, batch, *_):\n"
+        "        self.log('val_hook', self(batch[0]).element_size())\n"
+        "    def validation_step(self, batch):\n"
+        "        self.log('val_loss', self(batch[0]).element_size())\n"
+        "    on_validation_epoch_end = None",
+    )
+    metrics = train("cast.Cast", "trainer.precision=bf16", "trainer.epochs=1").metrics
+    assert (metrics["val/hook"], metrics["val/loss"]) == (4, 2)
 
 
 def test_a_set_that_returns_no_loss_has_none(lab):

@@ -128,7 +128,7 @@ def overrides(arguments):
         {"val_check_interval": 0.4, "accumulate_grad_batches": 2},
         {"max_steps": 13},
         {"max_steps": 13, "max_epochs": -1},
-        {"max_steps": 50},
+        {"max_steps": 50, "sync_batchnorm": True},
         {"fast_dev_run": 2},
     ],
     ids=str,
@@ -167,7 +167,11 @@ def test_the_scripts_keys_and_the_loggers_become_settings(project):
 
 
 def test_what_cannot_be_honoured_is_all_named_at_once(project):
-    arguments = {"gradient_clip_algorithm": "value", "sync_batchnorm": True, "devices": [0, 2]}
+    arguments = {
+        "gradient_clip_algorithm": "value",
+        "val_check_interval": "00:01",
+        "devices": [0, 2],
+    }
     arguments |= {"strategy": "deepspeed", "precision": 64, "max_epochs": -1, "gpus": 1}
     words = [*overrides(arguments), "train=false", "ckpt_path=old.ckpt"]
     with pytest.raises(ConfigError) as refusal:

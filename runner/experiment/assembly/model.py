@@ -71,7 +71,8 @@ def build_components(
     data = source if isinstance(source, RunData) else None
     offered: dict[str, object] = getattr(task, "model_arguments", lambda *_: {})(config, data)
     model = ranks.build(partial(_build_model, config, device, config.facts | offered))
-    context = ModelContext(config, task, model, data, device, ranks)
+    weights = None if isinstance(source, RunData) else source
+    context = ModelContext(config, task, model, data, device, ranks, weights)
     transforms = _transforms(config)
     for transform in transforms:
         with rng.fork_rng(rng.derive_seed(config.settings.seed, "setup")):

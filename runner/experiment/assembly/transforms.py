@@ -45,6 +45,8 @@ class ModelContext:
     """The run's data, whose `sample` is a training batch. None in eval, predict and export."""
     device: torch.device
     ranks: Ranks
+    weights: Path | None = None
+    """Outside training, the file that the model is about to get its weights from."""
     wrapper_prefix: str = ""
     """What a wrapper has put before the modules' names. `trainer.recompute` may leave it out."""
     cache_types: tuple[type, ...] = ()

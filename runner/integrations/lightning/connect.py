@@ -19,10 +19,11 @@ from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, warn
 from runner.experiment.assembly.training import schedule_of
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
-from runner.integrations.lightning import classes, stand_in
+from runner.integrations.lightning import classes
 from runner.integrations.lightning.classes import BATCH_HOOKS, own_methods
 from runner.integrations.lightning.data import may_have
-from runner.integrations.lightning.task import NO_COMPILE, LightningTask
+from runner.integrations.lightning.stand_in import TrainerSettings
+from runner.integrations.lightning.task import LightningTask
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -38,22 +39,11 @@ class Connect(ModelTransform[None]):
         if not isinstance(task, LightningTask):
             _check_other_task(model, datamodule, config, is_training=data is not None)
             return
-        _refuse_settings(config, context.ranks)
-        settings = replace(
-            stand_in.TrainerSettings.of(config.settings.trainer),
-            splits=task.splits,
-            changes_batches=data is not None or may_have(config, "data", BATCH_HOOKS),
-            batches={name: each.batches for name, each in data.loaders.items()} if data else {},
-        )
+        _refuse_settings(config, ranks := context.ranks)
         task.gives_outputs = any(config.settings.evaluators.values())
-        callbacks = None if data is None else _callbacks(config)
-        wanted = task.attach(
-            model, _with_hooks(settings, config), context.device, context.ranks, callbacks
-        )
+        callbacks = _callbacks(config, with_stock=data is not None)
+        wanted = task.attach(model, _settings(task, context), context.device, ranks, callbacks)
         if data is None:
-            own = [name for name, node in config.settings.callbacks.items() if _is_users(node)]
-            if own:
-                warn(f"Callbacks run only in training and its test, so {own[0]} isn't called here.")
             return
         task.wanted_settings = _unless_chosen(wanted, config)
         name = type(model).__name__
@@ -71,26 +61,30 @@ class Connect(ModelTransform[None]):
             warn(f"{name} has no validation_step, so nothing is validated.")
 
 
-def _callbacks(config: Config) -> list[Callback]:
-    nodes = {name: node for name, node in config.settings.callbacks.items() if node}
+def _callbacks(config: Config, with_stock: bool) -> list[Callback]:
+    unwanted = () if with_stock else ("lightning", "pytorch_lightning")
+    given = config.settings.callbacks.items()
+    nodes = {n: node for n, node in given if node and not is_within(node["_target_"], *unwanted)}
     return list(cast("dict[str, Callback]", Builder(config).build("callbacks", nodes)).values())
 
 
-def _is_users(node: Mapping[str, object] | None) -> bool:
-    return bool(node and not is_within(str(node["_target_"]), "lightning", "pytorch_lightning"))
-
-
-def _with_hooks(settings: stand_in.TrainerSettings, config: Config) -> stand_in.TrainerSettings:
+def _settings(task: LightningTask, context: ModelContext) -> TrainerSettings:
+    config, data = context.config, context.data
+    settings = TrainerSettings.of(config.settings.trainer)
     hooks, loggers = config.settings.hooks, filter(None, config.settings.loggers.values())
     limits = {split: getattr(config.settings.trainer, f"limit_{split}_batches") for split in SPLITS}
     return replace(
         settings,
+        splits=task.splits,
+        changes_batches=data is not None or may_have(config, "data", BATCH_HOOKS),
+        batches={name: each.batches for name, each in data.loaders.items()} if data else {},
         limits=limits | {"steps": cast(int, lookup(hooks.nodes, "lightning.max_steps", None))},
         evaluation=schedule_of(hooks.evaluate) if hooks.evaluate else settings.evaluation,
         log=schedule_of(hooks.log) if hooks.log else settings.log,
         folder=config.folder,
         has_wandb=any("wandb" in str(node["_target_"]).lower() for node in loggers),
-        loads_weights=config.settings.init_from is not None,
+        loads_weights=config.settings.init_from is not None and not context.weights,
+        weights=context.weights and context.weights.stem,
     )
 
 
@@ -120,8 +114,6 @@ def _refuse_settings(config: Config, ranks: Ranks) -> None:
                 f"`{key}` is set, but under task=lightning the module's configure_optimizers makes "
                 "them. Leave it out, and set the module's own arguments, such as model.lr."
             )
-    if settings.trainer.compile:
-        raise ConfigError(NO_COMPILE)
     if ranks.sharded:
         raise ConfigError("task=lightning can't be used with trainer.strategy=fsdp. Use ddp.")
 

@@ -63,21 +63,22 @@ class Driver:
         self.logbook, self.optimizers = Logbook(self), ModuleOptimizers(self)
         self.stand_in, self.logger = TrainerStandIn(self), Logger(self)
         self.callbacks = Callbacks(self)
-        self.validated: StateDict | None = None
-        """This step's weights as validation saw them, if a callback may have swapped them."""
+        self.validated: StateDict = {}
+        """The tensors that callbacks swapped in for this step's validation."""
+        self.at_best: StateDict = {}
+        """What the module and the callbacks saved with the best weights, once those are in use."""
         self.wanted: dict[str, object] = {}
         """The settings that take the place of a ModelCheckpoint."""
         self._arities: dict[str, int] = {}
 
-    def set_up(self, given: Sequence[Callback] | None) -> None:
-        """Let the module finish building itself. With None, as in `runner eval`, no callbacks."""
+    def set_up(self, given: Sequence[Callback]) -> None:
+        """Let the module finish building itself. Outside training, no stock callback is kept."""
         self._attach_stand_ins()
-        if given is not None:
-            every = stock.in_order(given, self.call("configure_callbacks"))
-            self.callbacks, self.wanted = (
-                Callbacks(self, stock.running(every)),
-                stock.settings_of(every),
-            )
+        every = stock.in_order(given, self.call("configure_callbacks"))
+        if self.settings.weights:
+            every = [each for each in every if classes.stock_names(each) == {"Callback"}]
+        self.callbacks = Callbacks(self, stock.running(every))
+        self.wanted = stock.settings_of(every)
         with self.ranks.main_first():
             self.call("prepare_data")
         if not self.settings.loads_weights:
@@ -98,6 +99,9 @@ class Driver:
             for name, part in held.items():
                 setattr(module, name, part)
             module.to(self.device).load_state_dict(weights, strict=False)
+        if self.at_best:  # As with Lightning's ckpt_path="best", this comes after `setup`.
+            self.call("on_load_checkpoint", self.checkpoint() | self.at_best["added"])
+            self.callbacks.load(self.at_best["of_callbacks"], self.callbacks.tested)
 
     def _attach_stand_ins(self) -> None:
         for module in filter(classes.is_module, self.module.modules()):
@@ -138,9 +142,11 @@ class Driver:
         self.emit("teardown", stage=stage)
 
     def stop_if_asked(self) -> None:
-        if self.should_stop and (trainer := self.trainer) is not None:
+        if (trainer := self.trainer) is not None:
             epochs, steps = self.settings.min_epochs or 0, self.settings.min_steps or 0
-            if trainer.counter.epoch >= epochs and self.global_step >= steps:
+            may_stop = trainer.counter.epoch >= epochs and self.global_step >= steps
+            most = self.settings.limits.get("steps")
+            if (self.should_stop and may_stop) or (most and self.global_step >= most):
                 trainer.stop()
 
     def checkpoint(self) -> StateDict:

@@ -4,13 +4,14 @@ import copy
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from runner.common.types import StateDict
 from runner.engine.hook import Hook, Stage
-from runner.engine.hook_set import Log
+from runner.engine.hook_set import Evaluate, Log
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, warn
 from runner.graph.snapshot import Snapshot
@@ -29,6 +30,8 @@ class FitEvents(Hook):
         self._evaluating = [each for each in module.modules() if not each.training]
         self._restored: StateDict | None = None
         self._checked_monitor = False
+        self.at_best: StateDict = {}
+        """What the module and the callbacks saved at the best step, if the test may need it."""
 
     def on_train_start(self, trainer: Trainer) -> None:
         driver, module = self._driver, self._driver.module
@@ -108,10 +111,18 @@ class FitEvents(Hook):
             elif name.startswith("val") and not self._driver.hears("on_train_epoch_end"):
                 monitor.report_missing(metrics, monitor.strict)
         self._checked_monitor = True
+        self.after_recorded_monitor(trainer)
+
+    def after_recorded_monitor(self, trainer: Trainer) -> None:
+        is_needed = self._driver.callbacks.tested or "on_load_checkpoint" in self._driver.own
+        if is_needed and trainer.monitor.best_step == trainer.counter.step:
+            self.at_best = copy.deepcopy(self._saved(True)) | {"step": trainer.counter.step}
+
+    def on_metrics(self, trainer: Trainer, row: dict[str, float]) -> None:
+        self._driver.validated = {}  # The best weights have been chosen.
 
     def on_step_end(self, trainer: Trainer) -> None:
         driver, counter = self._driver, trainer.counter
-        driver.validated = None
         if driver.optimizers.schedules:
             driver.optimizers.step_schedulers("step", driver.batches_done, plateau=True)
         is_due = any(log.schedule and log.schedule.is_due(counter) for log in self._logs)
@@ -124,11 +135,9 @@ class FitEvents(Hook):
         driver, logbook = self._driver, self._driver.logbook
         values = logbook.reduce("train", {})
         last = driver.callbacks.monitoring
-        if first := [each for each in driver.callbacks.all if each not in last]:
-            driver.callbacks.call("on_train_epoch_end", only=first)
-            values = logbook.reduce("train", values)
-        if "on_train_epoch_end" in driver.own:
-            driver.call("on_train_epoch_end")
+        first = [each for each in driver.callbacks.all if each not in last]
+        for call in (partial(driver.callbacks.call, only=first), driver.call):
+            call("on_train_epoch_end")
             values = logbook.reduce("train", values)
         driver.callbacks.call("on_train_epoch_end", only=last)
         forked = {name for (name, _), entry in logbook.entries["train"].items() if entry.is_forked}
@@ -150,14 +159,18 @@ class FitEvents(Hook):
             if watched != "train/loss" and watched in (name, monitored(name)):
                 trainer.record({watched: values[name]})
 
-    def state_dict(self) -> StateDict:
+    def _saved(self, for_test: bool = False) -> StateDict:
+        """What the callbacks, and the module, add to a checkpoint."""
         driver, added = self._driver, {}
-        of_callbacks = driver.callbacks.checkpoint()
+        callbacks = driver.callbacks.tested if for_test else driver.callbacks.all
+        of_callbacks = driver.callbacks.checkpoint(callbacks)
         if "on_save_checkpoint" in driver.own:
             driver.call("on_save_checkpoint", added := driver.checkpoint())
             added.pop("state_dict", None)
-        if not driver.callbacks.all or _is_modules(of_callbacks["state_dict"], driver.module):
-            del of_callbacks["state_dict"]
+        return {"added": added, "of_callbacks": of_callbacks}
+
+    def state_dict(self) -> StateDict:
+        driver = self._driver
         own = {"module": _modes_of(driver.module), "logbook": driver.logbook.state_dict()}
         datamodule = driver.stand_in.datamodule
         # Under manual optimization, a module may add up gradients over several steps.
@@ -166,8 +179,9 @@ class FitEvents(Hook):
             "updates": driver.optimizers.updates,
             "schedulers": [each.scheduler.state_dict() for each in driver.optimizers.schedules],
             "gradients": {name: weight.grad for name, weight in weights if weight.grad is not None},
-            "added": added,
-            "of_callbacks": of_callbacks,
+            **self._saved(),
+            "at_best": self.at_best,
+            "swapping": sorted(driver.callbacks.swapping),
             "should_stop": driver.should_stop and not (driver.trainer and driver.trainer.ending),
             "datamodule": datamodule.state_dict() if is_datamodule(datamodule) else {},
             "processes": driver.ranks.gather(own),
@@ -178,7 +192,8 @@ class FitEvents(Hook):
 
     def _restore(self, state: StateDict) -> None:
         driver, processes = self._driver, state["processes"]
-        driver.should_stop = state.get("should_stop", False)
+        driver.should_stop, self.at_best = state.get("should_stop", False), state.get("at_best", {})
+        driver.callbacks.swapping = set(state.get("swapping", ()))
         for schedule, saved in zip(driver.optimizers.schedules, state["schedulers"], strict=True):
             schedule.scheduler.load_state_dict(saved)
         for name, saved in state["gradients"].items():
@@ -194,14 +209,6 @@ class FitEvents(Hook):
             warn("With another number of processes, this epoch's logged means are approximate.")
 
 
-def _is_modules(weights: StateDict, module: nn.Module) -> bool:
-    """Whether these are the module's own tensors, which the run's checkpoint has already."""
-    own = module.state_dict()
-    return weights.keys() == own.keys() and all(
-        value.is_set_to(own[name]) for name, value in weights.items() if isinstance(value, Tensor)
-    )
-
-
 class FitEnd(Hook):
     """Ends the fit before the test begins, and after the last checkpoint has been taken."""
 
@@ -212,19 +219,35 @@ class FitEnd(Hook):
 
     def on_train_end(self, trainer: Trainer) -> None:
         driver, counter = self._driver, trainer.counter
-        is_cut_short = trainer.status.is_done and not (counter.epoch_ended or counter.finished)
-        if is_cut_short and driver.should_stop:  # Lightning ends the epoch that it stops in.
+        is_asked = driver.should_stop or driver.settings.limits.get("steps")
+        is_cut_short = is_asked and not (counter.epoch_ended or counter.finished)
+        if is_cut_short and trainer.status.is_done:  # Lightning ends the epoch that it stops in.
             self._events.on_epoch_end(trainer)
         driver.stage, driver.is_after_step, driver.step, driver.has_ended = None, False, None, True
         if trainer.status.is_done:
             driver.emit("on_train_end")
-            driver.callbacks.update_batch_norm(trainer)
+            if driver.callbacks.finish_average(trainer):
+                _make_best(trainer)
             driver.emit("on_fit_end")
             driver.tear_down("fit")
-            if driver.logger.send(trainer) or (is_cut_short and driver.should_stop):
+            if driver.logger.send(trainer) or is_cut_short:
                 trainer.flush()
+            if trainer.run and trainer.monitor.best_step is not None:  # The test loads the best.
+                driver.at_best = self._events.at_best
+                driver.callbacks.resting = driver.callbacks.swapping
         elif not trainer.between_steps and (error := sys.exception()):
             driver.callbacks.call("on_exception", error)
+
+
+def _make_best(trainer: Trainer) -> None:
+    """Validate the present weights, and have them replace the best, whatever their value."""
+    (monitor := trainer.monitor).reset()
+    for hook in (each for each in trainer.hooks.values() if isinstance(each, Evaluate)):
+        hook.on_due(trainer)
+    trainer.flush()
+    if monitor.best_step is None and monitor.metric in trainer.metrics:
+        monitor.update(trainer.metrics[monitor.metric], trainer.counter.step)
+        trainer.report("after_recorded_monitor")
 
 
 def _modes_of(model: nn.Module) -> StateDict:

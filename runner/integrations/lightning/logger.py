@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partialmethod
 from numbers import Real
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, SupportsFloat
@@ -94,10 +95,7 @@ class Logger:
         image = image.permute(*map(axes.index, "NCHW"))
         self._publish(tag, "image", image=image, layout="NCHW", range=scale)
 
-    def add_images(
-        self, tag: str, img_tensor: Tensor, *_: object, dataformats: str = "NCHW", **__: object
-    ) -> None:
-        self.add_image(tag, img_tensor, dataformats=dataformats)
+    add_images = partialmethod(add_image, dataformats="NCHW")
 
     def add_figure(
         self, tag: str, figure: ModelOutput, *_: object, close: bool = True, **__: object

@@ -15,6 +15,7 @@ from runner.common.tensors import rng
 from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch, ModelOutput
 from runner.errors import ConfigError
+from runner.integrations.lightning.classes import BATCH_HOOKS
 from runner.tasks import Decoder, batches
 from runner.tasks.decoders import Columns, Names
 
@@ -29,18 +30,20 @@ _FORMS: tuple[Form, ...] = (lambda x: [x, None], lambda x: x, lambda x: [x], lam
 class PredictStep(Decoder):
     """A tensor or list is the column `prediction`. A dict or tuple gives a column for each part."""
 
-    def __init__(self, driver: Driver, classes: Names, target_names: Names) -> None:
+    def __init__(
+        self, driver: Driver, hooks: set[str], classes: Names, target_names: Names
+    ) -> None:
         super().__init__(driver.task, classes, target_names)
-        self._driver, self._index = driver, 0
+        self._driver, self._hooks, self._index = driver, hooks, 0
         self._form: Form | None = None
 
     @property
     def export_problem(self) -> str | None:  # type: ignore[override]
         name, own = type(self._driver.module).__name__, self._driver.own
-        hooks = ("predict_step", "on_predict_", "on_before_batch_", "on_after_batch_")
+        hooks = self._hooks - (set(BATCH_HOOKS) - own) - {"transfer_batch_to_device"}
         if "forward" not in own:
             return f"{name} has no forward, which an export calls. Add one."
-        if uncalled := ", ".join(sorted(each for each in own if each.startswith(hooks))):
+        if uncalled := ", ".join(sorted(hooks)):
             fix = "Do that work in forward."
             findings.fail("predict_step", f"An export has {name}.forward without {uncalled}. {fix}")
         return None
@@ -50,8 +53,8 @@ class PredictStep(Decoder):
         if not self._index:
             driver.stage = "predict"
             driver.set_up_again("predict")
-            driver.call("on_predict_start")
-            driver.call("on_predict_epoch_start")
+            driver.emit("on_predict_start")
+            driver.emit("on_predict_epoch_start")
         inputs = map_tensors(inputs, Tensor.cpu)  # The transfer hooks begin on the host.
         self._form = self._form or self._find_form(inputs)
         self._index += 1
@@ -80,18 +83,18 @@ class PredictStep(Decoder):
     def _step(self, form: Form, inputs: Batch, index: int) -> ModelOutput:
         driver = self._driver
         batch = driver.transferred(form(inputs), 0)
-        driver.call("on_predict_batch_start", batch, index)
+        driver.emit("on_predict_batch_start", batch, index)
         if "predict_step" in driver.own:
             output = driver.call_step("predict_step", batch, index, 0)
         else:
             output = batches.call(driver.module, batch if form is _FORMS[1] else batch[0])
-        driver.call("on_predict_batch_end", output, batch, index)
+        driver.emit("on_predict_batch_end", output, batch, index)
         return output
 
     def finish(self) -> None:
         self._index = 0
-        self._driver.call("on_predict_epoch_end")
-        self._driver.call("on_predict_end")
+        self._driver.emit("on_predict_epoch_end")
+        self._driver.emit("on_predict_end")
         self._driver.tear_down("predict")
 
     def values(self, output: ModelOutput) -> np.ndarray:

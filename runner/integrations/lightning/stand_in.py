@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -25,8 +22,8 @@ from runner.data.adapters import TrainerOptions, length_of
 from runner.data.splits import SPLITS, Splits
 from runner.engine.hook import Schedule
 from runner.engine.hook_set import Evaluate, Log
-from runner.errors import ConfigError, warn
-from runner.integrations.lightning.classes import from_lightning, makes_loaders, own_classes
+from runner.errors import ConfigError
+from runner.integrations.lightning.classes import from_lightning, makes_loaders
 
 if TYPE_CHECKING:
     from runner.integrations.lightning.driver import Driver
@@ -54,6 +51,8 @@ class TrainerSettings:
     has_wandb: bool = False
     loads_weights: bool = False
     """Whether `init_from` will replace the weights, which a callback's `setup` may copy."""
+    weights: str | None = None
+    """Outside training, `best` or `last`."""
     splits: Callable[[], Splits] = lambda: Splits(None)
     """Outside training this reads the data, so call it only on demand."""
     changes_batches: bool = False
@@ -178,10 +177,6 @@ class TrainerStandIn(DataTrainerStandIn):
         return made_by if makes_loaders(made_by := self._splits.made_by) else None
 
     @property
-    def val_check_interval(self) -> float:
-        return (_every(self._settings.evaluation, "step") or 0) * self._settings.accumulate or 1.0
-
-    @property
     def state(self) -> SimpleNamespace:
         stage = {"val": "validate"}.get(str(self._driver.stage), self._driver.stage)
         task = stage if stage and (stage == "test" or not self._driver.trainer) else "fit"
@@ -198,11 +193,12 @@ class TrainerStandIn(DataTrainerStandIn):
 
     def save_checkpoint(self, filepath: str | Path, *_: object, **__: object) -> None:
         """Write a file for `load_from_checkpoint` and `init_from`. It has no optimizers."""
-        module, checkpoint = self._driver.module, self._driver.callbacks.checkpoint()
+        module, callbacks = self._driver.module, self._driver.callbacks
+        checkpoint = self._driver.checkpoint() | callbacks.checkpoint(callbacks.all)
         checkpoint["pytorch-lightning_version"] = from_lightning(module, "__version__")
         checkpoint["hyper_parameters"] = dict(module.hparams)
         self._driver.call("on_save_checkpoint", checkpoint)
-        if self.is_global_zero:
+        if self.is_global_zero and not (self._settings.weights or self.sanity_checking):
             Path(filepath).parent.mkdir(parents=True, exist_ok=True)
             with replacing(Path(filepath)) as temporary:
                 torch.save(checkpoint, temporary)
@@ -312,18 +308,3 @@ class _Loop:
         self.batch_idx, self.global_step = driver.batch_index, driver.global_step
         self._batches_that_stepped = counter.step if counter else 0
         self.should_update_logs = (self._batches_that_stepped + 1) % trainer.log_every_n_steps == 0
-
-
-def warn_of_trainer_attributes(holder: object) -> None:
-    """Warn if the holder's code reads an attribute that is missing. That line may never run."""
-    read: set[str] = set()
-    for kind in own_classes(holder):
-        for method in filter(inspect.isfunction, vars(kind).values()):
-            with suppress(OSError):
-                found = re.findall(r"self\.trainer\.(\w+)", inspect.getsource(method))
-                read |= set(found) & set(inspect.unwrap(method).__code__.co_names)
-    if lacking := sorted(name for name in read if not hasattr(TrainerStandIn, name)):
-        warn(
-            f"{type(holder).__name__} uses self.trainer.{', .'.join(lacking)}, which runner lacks. "
-            "The run will fail if it gets there."
-        )

@@ -20,13 +20,13 @@ _REPLACED = {
     "ProgressBar": "progress display",
     "ModelSummary": "summary",
     "ThroughputMonitor": "timing",
+    "BasePredictionWriter": "predict command",
 }
 _REFUSED = {
     "LearningRateFinder": "Sweep the module's rate, as in: runner sweep model.lr=1e-4,1e-3,1e-2",
     "BatchSizeFinder": "Set the data module's batch size, and trainer.accumulate.",
     "GradientAccumulationScheduler": "Set trainer.accumulate, which holds for the whole run.",
     "DeviceStatsMonitor": "Use trainer.profile=true.",
-    "BasePredictionWriter": "Use: runner predict RUN INPUT -o FILE",
     "ModelPruning": "Prune with torch.nn.utils.prune in the module's setup, or after training.",
 }
 
@@ -73,11 +73,8 @@ def monitored(name: str) -> str:
     """The run's name for one in `callback_metrics`: `val/1/acc` for `val_acc/dataloader_idx_1`."""
     logged, _, number = name.partition("/dataloader_idx_")
     short = short_name(logged, "val")
-    return (
-        name
-        if short == logged
-        else f"val/{number}/{short}".replace("//", "/").removesuffix("_epoch")
-    )
+    ours = f"val/{number}/{short}".replace("//", "/").removesuffix("_epoch")
+    return name if short == logged else ours
 
 
 def checkpoint_settings(arguments: Mapping[str, object]) -> dict[str, object]:
@@ -92,7 +89,7 @@ def checkpoint_settings(arguments: Mapping[str, object]) -> dict[str, object]:
     if kept == -1:
         settings["hooks.checkpoint.keep"] = None
     for unit, name in (("step", "every_n_train_steps"), ("epoch", "every_n_epochs")):
-        if every := arguments.get(name):
+        if (every := arguments.get(name)) and (unit, every) != ("epoch", 1):  # Both defaults.
             settings |= {"hooks.checkpoint.every": every, "hooks.checkpoint.unit": unit}
     if isinstance(interval := arguments.get("train_time_interval"), timedelta):
         minutes = interval.total_seconds() / 60
@@ -113,7 +110,5 @@ def settings_of(callbacks: Sequence[Callback]) -> dict[str, object]:
                 "best weights by one metric. Leave one out. To keep every checkpoint, set "
                 "hooks.checkpoint.keep=null.",
             )
-        if own.get("hooks.checkpoint.unit") == "epoch" and own["hooks.checkpoint.every"] == 1:
-            del own["hooks.checkpoint.unit"], own["hooks.checkpoint.every"]  # Both defaults.
         settings = own | settings
     return settings

@@ -34,7 +34,7 @@ from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEnd, FitEvents
 from runner.integrations.lightning.logbook import short_name, short_names
 from runner.integrations.lightning.predict import PredictStep
-from runner.integrations.lightning.stand_in import TrainerSettings, warn_of_trainer_attributes
+from runner.integrations.lightning.stand_in import TrainerSettings
 from runner.integrations.lightning.step import LightningStep
 from runner.tasks import BatchResult, Decoder, SplitEvents, Task, batches
 from runner.tasks.base import Step
@@ -43,10 +43,6 @@ from runner.tasks.decoders import Names
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule
 
-NO_COMPILE = (
-    "trainer.compile can't be used with task=lightning. Have the module call self.net.compile() "
-    "on its layers."
-)
 _MODES, _REMOVED = "runner switches the modes itself", "nor does Lightning 2"
 _NOT_CALLED = {
     "configure_sharded_model": "use configure_model",
@@ -107,7 +103,7 @@ class LightningTask(Task, SplitEvents):
         settings: TrainerSettings,
         device: torch.device,
         ranks: Ranks,
-        callbacks: Sequence[Callback] | None = (),
+        callbacks: Sequence[Callback] = (),
     ) -> Mapping[str, object]:
         """Check the module, and set it up. Returns the settings that its callbacks ask for."""
         _check_module(model, self.ignore)
@@ -132,8 +128,8 @@ class LightningTask(Task, SplitEvents):
     def _weights(self) -> StateDict:
         """The weights that Lightning would save: a callback may put an average in their place."""
         driver, own = self._driver, self._driver.module.state_dict()
-        saved = own if driver.has_ended else driver.validated
-        saved = saved or driver.callbacks.checkpoint()["state_dict"]
+        checkpoint = {} if driver.has_ended else driver.callbacks.checkpoint(driver.callbacks.all)
+        saved = {**checkpoint.get("state_dict", {}), **driver.validated}
         return {name: saved.get(name, value) for name, value in own.items()}
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
@@ -154,18 +150,23 @@ class LightningTask(Task, SplitEvents):
 
     def restore_model(self, hooks_state: Callable[[], StateDict]) -> bool:
         driver = self._driver
-        if not {"on_save_checkpoint", "on_load_checkpoint"} <= driver.own:
-            return False
-        if (saved := hooks_state().get("task.fit_events")) is None:
-            return True
-        if has_state := bool(saved["added"].keys() - {"epoch", "global_step"}):
-            weights = {"state_dict": driver.module.state_dict()}
-            driver.call("on_load_checkpoint", saved["added"] | weights)
-        return has_state
+        loads = {"on_save_checkpoint", "on_load_checkpoint"} <= driver.own
+        saved = hooks_state().get("task.fit_events", {}) if loads or driver.callbacks.all else {}
+        is_best = driver.settings.weights == "best"
+        driver.callbacks.swapping = set(saved.get("swapping", ()) if is_best else ())
+        if not (loads and saved):
+            return loads
+        at_best = saved.get("at_best", {}) if is_best else {}
+        is_of_step = self.counter is not None and at_best.get("step") == self.counter.step
+        added = (at_best if is_of_step else saved)["added"]
+        if has_state := bool(added.keys() - {"epoch", "global_step"}):
+            driver.call("on_load_checkpoint", added | {"state_dict": driver.module.state_dict()})
+        return has_state and not is_of_step
 
     def make_step(self, parts: StepParts) -> LightningStep:
-        if parts.compile not in (False, "step"):
-            raise ConfigError(NO_COMPILE)
+        if parts.compile:
+            fix = "Have the module call self.net.compile() on its layers."
+            raise ConfigError(f"trainer.compile can't be used with task=lightning. {fix}")
         return LightningStep(parts, self._driver)
 
     def fit_step(self, model: nn.Module, step: Step) -> None:
@@ -211,10 +212,9 @@ class LightningTask(Task, SplitEvents):
         if driver.own.isdisjoint(("forward", "predict_step")):
             name = type(driver.module).__name__
             raise ConfigError(f"{name} has no forward or predict_step to predict with. Add one.")
-        if any(
-            each.startswith(("predict_step", "on_predict_")) or each in BATCH_HOOKS for each in own
-        ):
-            return PredictStep(driver, classes, target_names)
+        own |= driver.callbacks.choose_for("predict") if driver.settings.weights else set()
+        if hooks := {e for e in own if e.startswith(("predict_step", "on_predict_", *BATCH_HOOKS))}:
+            return PredictStep(driver, hooks, classes, target_names)
         return super().make_decoder(classes, target_names)
 
 
@@ -232,6 +232,8 @@ class HeldOutPass:
         self._step, self._returned_loss = f"{self._prefix}_step", set[int]()
         self._loader = self._index = 0
         self._check_step()
+        if driver.settings.weights:
+            driver.callbacks.choose_for(self._prefix)
         self._cleanup = ExitStack()
         if is_trial:
             self._cleanup.enter_context(driver.trial())
@@ -242,8 +244,9 @@ class HeldOutPass:
                 driver.set_up_again("test")
             else:
                 getattr(driver.module, "on_validation_model_zero_grad", lambda: None)()
-            driver.emit(f"on_{self._prefix}_start")
-            driver.emit(f"on_{self._prefix}_epoch_start")
+            for hook in (f"on_{self._prefix}_start", f"on_{self._prefix}_epoch_start"):
+                driver.callbacks.start_scoring(hook)
+                driver.call(hook)
 
     def _check_step(self) -> None:
         module = self._driver.module
@@ -273,10 +276,13 @@ class HeldOutPass:
         driver.logbook.rows, driver.logbook.loader = rows, self._loader if several else None
         position = (self._index, self._loader) if several else (self._index,)
         self._index += 1
-        with nullcontext() if rows else driver.keeping(is_module_or_metric):
+        is_cast = torch.is_autocast_enabled(kind := driver.device.type)  # For the step alone.
+        kept = nullcontext() if rows else driver.keeping(is_module_or_metric)
+        with kept, torch.autocast(kind, enabled=False):
             batch = driver.transferred(batch, self._loader)
             driver.emit(f"on_{self._prefix}_batch_start", batch, *position)
-            returned = driver.call_step(self._step, batch, *position)
+            with torch.autocast(kind, enabled=is_cast):
+                returned = driver.call_step(self._step, batch, *position)
             driver.emit(f"on_{self._prefix}_batch_end", returned, batch, *position)
         driver.logbook.rows = driver.logbook.loader = None
         if isinstance(returned, Mapping):
@@ -290,14 +296,9 @@ class HeldOutPass:
         """Add the logged values to what runner `measured`, and decide which is the loss."""
         driver, logbook = self._driver, self._driver.logbook
         with self._cleanup, self._between_batches():
-            if self._stage == "val" and not driver.is_trial:
-                driver.callbacks.keep_validated()
             logged = logbook.reduce(self._stage, {})
-            if driver.callbacks.all:
-                driver.callbacks.call(f"on_{self._prefix}_epoch_end")
-                logged = logbook.reduce(self._stage, logged)
-            if f"on_{self._prefix}_epoch_end" in driver.own:
-                driver.call(f"on_{self._prefix}_epoch_end")
+            for call in (driver.callbacks.call, driver.call):
+                call(f"on_{self._prefix}_epoch_end")
                 logged = logbook.reduce(self._stage, logged)
             driver.emit(f"on_{self._prefix}_end")
             logbook.reset(self._stage)
@@ -361,4 +362,3 @@ def _check_module(module: LightningModule, ignore: Collection[str]) -> None:
                 f"{name}.{step} takes {min(unknown)}, but runner gives it only a batch and its "
                 "index."
             )
-    warn_of_trainer_attributes(module)

@@ -2,12 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from typing import cast
 
 import torch
+from torch import nn
 
 from runner.common.counter import Counter
-from runner.engine.hook import Hook, Schedule, Stage
+from runner.engine.hook import Hook, Schedule
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError
 from runner.hooks import Evaluate
@@ -15,26 +15,20 @@ from runner.hooks import Evaluate
 
 @dataclass(eq=False)
 class TrainerFlags(Hook):
-    """Sets torch's switches, and stops training once the module has made `max_steps`."""
+    """Sets torch's switches, and holds `max_steps`, at which the module's driver stops."""
 
     deterministic: bool | str = False
-    detect_anomaly: bool = False
+    sync_batchnorm: bool = False
     max_steps: int | None = None
-    stage = Stage.DECIDE
 
     def on_train_start(self, trainer: Trainer) -> None:
-        torch.set_anomaly_enabled(self.detect_anomaly)
+        norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+        layers = trainer.model.modules() if self.sync_batchnorm and trainer.ranks.size > 1 else ()
+        if any(isinstance(each, norms) for each in layers):
+            raise ConfigError("runner can't sync batch norm. Set trainer.sync_batchnorm=false.")
         if self.deterministic:  # As in Lightning, this lasts as long as the process.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic == "warn")
-
-    def on_step_end(self, trainer: Trainer) -> None:
-        # Under manual optimization, `global_step` counts each optimizer's updates.
-        if self.max_steps is not None and cast(int, trainer.model.global_step) >= self.max_steps:
-            trainer.stop()
-
-    def on_train_end(self, trainer: Trainer) -> None:
-        torch.set_anomaly_enabled(False)
 
 
 @dataclass(frozen=True)
