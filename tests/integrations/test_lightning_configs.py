@@ -149,6 +149,12 @@ def test_a_trainer_section_means_what_it_does_to_lightning(project, mine, argume
     assert scores == pytest.approx(dict(module.validated))
 
 
+def test_early_stopping_counts_each_validation_within_an_epoch(project):
+    stop = "_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/score,patience:2"
+    words = ["+trainer.val_check_interval=2", f"+callbacks.stop={{{stop},min_delta:99}}"]
+    assert runner.train(words, quiet=True, **WHERE).steps == 6
+
+
 def test_the_scripts_keys_and_the_loggers_become_settings(project):
     with pytest.warns(RunnerWarning, match="logger.wandb: log_model"):
         config = compose(["logger=all", "experiment=long", "datamodule.batch_size=8"], **WHERE)

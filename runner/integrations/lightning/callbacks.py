@@ -134,11 +134,8 @@ class Callbacks:
             if driver.epoch - 1 == swa.swa_end and type(swa).pl_module_contains_batch_norm(module):
                 swa.reset_batch_norm_and_save_state(module)
                 batches = trainer.train_data.micro_batches(trainer.counter.epoch)
-                with (
-                    driver.trial(),
-                    torch.enable_grad(),
-                    autocast(trainer.precision, driver.device),
-                ):
+                precision = autocast(trainer.precision, driver.device)
+                with driver.trial(), torch.enable_grad(), precision:
                     driver.stage = "train"
                     for index, (batch, driver.logbook.rows) in enumerate(batches):
                         driver.call_step("training_step", driver.transferred(batch, 0), index)

@@ -73,18 +73,21 @@ def _settings(task: LightningTask, context: ModelContext) -> TrainerSettings:
     settings = TrainerSettings.of(config.settings.trainer)
     hooks, loggers = config.settings.hooks, filter(None, config.settings.loggers.values())
     limits = {split: getattr(config.settings.trainer, f"limit_{split}_batches") for split in SPLITS}
+    due = schedule_of(hooks.evaluate) if hooks.evaluate else settings.evaluation
+    interval = due.every * settings.accumulate if due.unit == "step" else 1.0
     return replace(
         settings,
         splits=task.splits,
         changes_batches=data is not None or may_have(config, "data", BATCH_HOOKS),
         batches={name: each.batches for name, each in data.loaders.items()} if data else {},
         limits=limits | {"steps": cast(int, lookup(hooks.nodes, "lightning.max_steps", None))},
-        evaluation=schedule_of(hooks.evaluate) if hooks.evaluate else settings.evaluation,
+        evaluation=due,
+        val_interval=cast(float, lookup(config.tree, "hooks.evaluate.interval", interval)),
         log=schedule_of(hooks.log) if hooks.log else settings.log,
         folder=config.folder,
         has_wandb=any("wandb" in str(node["_target_"]).lower() for node in loggers),
         loads_weights=config.settings.init_from is not None and not context.weights,
-        weights=context.weights and context.weights.stem,
+        weights=context.weights.stem if context.weights else None,
     )
 
 

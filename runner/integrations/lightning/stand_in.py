@@ -46,6 +46,7 @@ class TrainerSettings:
     min_epochs: int | None = None
     min_steps: int | None = None
     evaluation: Schedule = Evaluate.schedule
+    val_interval: float = 1.0
     log: Schedule = Log.schedule
     folder: Path | None = None
     has_wandb: bool = False
@@ -147,6 +148,7 @@ class TrainerStandIn(DataTrainerStandIn):
     fit_loop = _logger_connector = property(lambda self: _Loop(self._driver))
     log_every_n_steps = property(lambda self: _every(self._settings.log, "step") or 50)
     check_val_every_n_epoch = property(lambda self: _every(self._settings.evaluation, "epoch"))
+    val_check_interval = _reads("_settings.val_interval")
     is_last_batch = _reads("_driver.is_last_batch")
     optimizers = _reads("_driver.optimizers.plain")
     lr_scheduler_configs = _reads("_driver.optimizers.schedules")

@@ -142,9 +142,7 @@ def _gather_callbacks(config: Translation) -> None:
 def _translate_logger(config: Translation, key: str) -> None:
     node = subtree(config.tree, key)
     if not (name := _LOGGERS.get(_class_of(node) or "")):
-        config.refuse(
-            key, f"Choose one of {', '.join(_LOGGERS)}, or write a tracker for `loggers`."
-        )
+        config.refuse(key, f"Use {', '.join(_LOGGERS)}, or your own tracker in `loggers`.")
         return
     files = (folder / "loggers" / f"{name}.yaml" for folder in plugins.conf_folders())
     ours = subtree(read_yaml(next(filter(Path.exists, files))), name)
