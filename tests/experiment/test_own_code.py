@@ -288,7 +288,7 @@ def test_a_value_of_one_element_is_logged():
         ("optimizer.betas=0.9", "betas must be a list of 2"),
         ("scheduler=plateau scheduler.mode=max", "it follows val/loss"),
         ("scheduler._target_=torch.nn.Identity", "must give a scheduler"),
-        ("trainer._target_=mine.Trainer", "trainer takes no _target_"),
+        ("trainer._target_=mine.Trainer", "no key 'trainer._target_'"),
         ("facts.outputs=7", "read from the data"),
         (f"seed={2**64}", "seed must be below"),
     ],

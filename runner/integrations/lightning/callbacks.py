@@ -100,7 +100,7 @@ class Callbacks:
         return saved
 
     def load(self, saved: StateDict, only: Sequence[Callback]) -> None:
-        checkpoint = self._driver.checkpoint() | {"callbacks": {}} | saved
+        checkpoint: StateDict = {**self._driver.checkpoint(), "callbacks": {}, **saved}
         self.call("on_load_checkpoint", checkpoint, only=only)
         for callback in only:
             if state := checkpoint["callbacks"].get(callback.state_key):

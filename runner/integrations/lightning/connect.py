@@ -64,7 +64,7 @@ class Connect(ModelTransform[None]):
 def _callbacks(config: Config, with_stock: bool) -> list[Callback]:
     unwanted = () if with_stock else ("lightning", "pytorch_lightning")
     given = config.settings.callbacks.items()
-    nodes = {n: node for n, node in given if node and not is_within(node["_target_"], *unwanted)}
+    nodes = {k: v for k, v in given if v and not is_within(str(v["_target_"]), *unwanted)}
     return list(cast("dict[str, Callback]", Builder(config).build("callbacks", nodes)).values())
 
 

@@ -240,6 +240,6 @@ def _batches(config: Translation) -> None:
     if not isinstance(interval := config.value("trainer.val_check_interval", 0), int | float):
         config.refuse("trainer.val_check_interval", "For a time, use hooks.evaluate.unit=minute.")
     elif interval:
-        evaluate = {"_target_": f"{_FLAGS}.evaluate_within_epochs", "interval": interval}
+        evaluate: Tree = {"_target_": f"{_FLAGS}.evaluate_within_epochs", "interval": interval}
         evaluate["epochs"] = trainer.pop("check_val_every_n_epoch", 1)
         config.put("hooks.evaluate", evaluate | {"accumulate": "${trainer.accumulate}"})
