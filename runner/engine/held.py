@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable
-from functools import partial, reduce
+import sys
+from collections.abc import Iterable
+from functools import reduce
+from inspect import isclass
+from itertools import islice
 from operator import getitem
 from typing import TYPE_CHECKING, cast
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
@@ -16,12 +18,11 @@ from runner.common import findings
 from runner.common.tensors.digests import checksum_of
 from runner.common.tensors.held import SETTINGS, Keeper
 from runner.common.tensors.rebuild import Held
-from runner.common.tensors.torch_compat import Args, Kwargs
-from runner.common.tensors.walk import TEMPORARY, Kind, Walk, has_state_dict
+from runner.common.tensors.settings import ModelSettings
+from runner.common.tensors.walk import TEMPORARY, Kind, Walk, has_state_dict, is_local_module
 from runner.common.trees import leaves
 from runner.common.types import StateDict
 from runner.common.words import first_few
-from runner.graph.operators import tensors_in
 from runner.loading.dataset_state import held_generators, unwrapped
 from runner.store.snapshot import is_plain_tensor, is_shard
 from runner.tasks.base import stateful_parts
@@ -32,11 +33,8 @@ if TYPE_CHECKING:
     from runner.engine.trainer import Trainer
 
 _LARGE = 2**16
-"""Bytes from which a tensor is worth leaving out, or storing only once."""
-_WAS_LEFT_OUT = (
-    " was left out of the checkpoint as unread, but now it is read. Make it a buffer of a module. "
-    "Going on gives it zeros."
-)
+"""Bytes from which a tensor is worth storing only once."""
+_kind_of = Walk().kind_of
 
 
 class HeldState:
@@ -60,7 +58,8 @@ class HeldState:
         roots = {"model": model, "trainer": trainer, **optimizers, "task": task}
         roots |= {"task.val_model.module": models[1], **hooks, **getattr(task, "holders", dict)()}
         self.keeper.add(roots)
-        self._unread = _UnreadTensors()
+        self.settings = ModelSettings(models[1])
+        self._globals = self._summarise_globals()
 
     def add_data(self) -> None:
         """Add the data sets of this `fit`. Samplers and streams are their loaders' to restore."""
@@ -81,30 +80,14 @@ class HeldState:
         refuse_unsaved(self._trainer.ranks.gather({"held": {"unsaved": self.unsaved()}}))
 
     def unsaved(self) -> list[str]:
-        return cast(list[str], self._save()[0]["unsaved"])
-
-    def _save(self) -> tuple[StateDict, StateDict]:
-        self._unread.stop_watching()
-        held, trainer = self.keeper.save(), self._trainer
-        self._unread.review(held["arrays"], trainer.counter.step)
-        # Until an epoch has been seen to start, its hooks may yet read what a step leaves.
-        is_safe = not (trainer.counter.epoch_ended and trainer.hooks.listeners["on_epoch_start"])
-        arrays, is_safe = held["arrays"], is_safe or trainer.counter.epoch > 1
-        for name, value in arrays.items():
-            if self._unread.can_leave_out(name, value, is_safe):
-                held["objects"][name]["left_out"], arrays[name] = [value.shape, value.dtype], None
-                self._unread.watch(name, value, trainer.counter.step)
-            elif isinstance(value, Tensor):
-                arrays[name] = value.detach()
-                # A watched tensor would make a compiled model compile again.
-                is_watched = trainer.counter.step == 1 and not trainer.step.parts.compile
-                if is_watched and type(value) is Tensor and "@new" in name and _place(value):
-                    self._unread.watch(name, value, 1)
-        return {**held, "arrays": {}, "unread": dict(self._unread.is_unread)}, arrays
+        return self.keeper.save()["unsaved"]
 
     def state_dict(self, rest: StateDict) -> tuple[StateDict, StateDict]:
         """This process's state, and its arrays apart. Arrays that are in `rest` become its keys."""
-        (own, arrays), trainer = self._save(), self._trainer
+        held, trainer = self.keeper.save(), self._trainer
+        own: StateDict = {**held, "arrays": {}}
+        arrays = {n: v.detach() if isinstance(v, Tensor) else v for n, v in held["arrays"].items()}
+        own["globals"] = sorted(dict(self._summarise_globals().items() - self._globals.items()))
         if any("as_started" in record for record in own["objects"].values()):
             own["budget"] = self._budget()
         if trainer.ranks.size > 1:  # A process stores only the arrays that differ from the first's.
@@ -118,17 +101,26 @@ class HeldState:
     def load_state_dict(self, own: StateDict, state: StateDict, is_last: bool) -> None:
         """Restore before the start hooks, and again after them, as they may reset what they set."""
         refuse_unsaved([{"held": own}])
+        if is_last and (names := own.get("globals")):
+            findings.decide(
+                f"Training had changed {first_few(names)}, and no checkpoint holds a global "
+                "variable. If training depends on it, this resume is not exact."
+            )
         arrays = state["held_arrays"] | own["arrays"]
-        for name, record in own["objects"].items():
-            if "left_out" in record:
-                device = self._trainer.device if record["on_device"] else "cpu"
-                arrays[name] = self._unread.stand_in(name, device, *record["left_out"])
-            elif isinstance(keys := arrays.get(name), list):
-                arrays[name] = reduce(getitem, keys, state)
-        self._unread.is_unread |= own["unread"]
+        arrays |= {n: reduce(getitem, v, state) for n, v in arrays.items() if isinstance(v, list)}
         # The start hooks are right about the run's folder, and about a budget that has changed.
         anew = SETTINGS[:-1] if own.get("budget") == self._budget() else SETTINGS
         self.keeper.load(cast(Held, own | {"arrays": arrays}), is_last, anew if is_last else ())
+
+    def _summarise_globals(self) -> dict[str, str]:
+        """The variables of the modules that define the user's classes, besides what is saved."""
+        homes = {e.value.__module__ for e in self.keeper.initial.values() if isclass(e.value)}
+        return {
+            f"{home}.{name}": repr(_outline(value))
+            for home in sorted(filter(is_local_module, homes))
+            for name, value in [*vars(sys.modules[home]).items()]
+            if not (name.startswith("__") or id(value) in self.keeper.initial)
+        }
 
     def _budget(self) -> list[int | None]:
         return [self._trainer.counter.total_steps, self._trainer.counter.total_epochs]
@@ -147,66 +139,15 @@ def refuse_unsaved(processes: Iterable[object]) -> None:
         )
 
 
-class _UnreadTensors:
-    """Finds the tensors that a step replaces without reading, such as attention maps for a plot.
-
-    The second step is watched, and so is the one after each checkpoint that leaves a tensor out.
-    """
-
-    def __init__(self) -> None:
-        self.is_unread: dict[str, bool] = {}
-        self._watched: dict[str, tuple[weakref.ref[Tensor], int]] = {}
-        self._stand_ins = weakref.WeakValueDictionary[str, Tensor]()
-
-    def watch(self, name: str, tensor: Tensor, step: int) -> None:
-        self._watched[name] = weakref.ref(tensor), step
-        on_read = partial(self.is_unread.update, {name: False})
-        if self._stand_ins.get(name) is tensor:
-            on_read = partial(findings.fail, "unsaved_state", name.split("@")[0] + _WAS_LEFT_OUT)
-        vars(tensor)["on_read"], tensor.__class__ = on_read, _Watched
-
-    def stop_watching(self) -> None:
-        for tensor in (*self._stand_ins.values(), *(ref() for ref, _ in self._watched.values())):
-            _unwatch(tensor)
-
-    def review(self, arrays: StateDict, step: int) -> None:
-        """A watched tensor is unread if the very next step has dropped it."""
-        watched, self._watched = self._watched, {}
-        present = set(map(id, arrays.values()))
-        for name, (tensor, since) in watched.items():
-            if since < step and id(tensor()) in present:
-                self.is_unread[name] = False
-            elif since == step - 1:
-                self.is_unread.setdefault(name, True)
-
-    def can_leave_out(self, name: str, value: object, is_safe: bool) -> bool:
-        is_unread = is_safe and self.is_unread.get(name, False) and type(value) is Tensor
-        return is_unread or self._stand_ins.get(name) is value
-
-    def stand_in(self, name: str, device: object, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        tensor = self._stand_ins[name] = torch.zeros(shape, dtype=dtype, device=str(device))
-        self.watch(name, tensor, -1)
-        return tensor
-
-
-class _Watched(Tensor):
-    """The class of a tensor until its first use."""
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., object], _: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        for value in tensors_in([args, kwargs]):
-            if on_read := _unwatch(value):
-                on_read()
-        return func(*args, **(kwargs or {}))
-
-
-def _unwatch(value: object) -> Callable[[], None] | None:
-    if type(value) is not _Watched:
-        return None
-    value.__class__ = Tensor  # type: ignore[assignment]
-    return vars(value).pop("on_read")
+def _outline(value: object, depth: int = 2) -> object:
+    """Shows most changes to a value, and is cheap however large that is."""
+    if isinstance(value, Tensor | np.ndarray) and _kind_of(value) is Kind.ARRAY:
+        return checksum_of(value, may_sample=True)
+    if depth and _kind_of(value) is Kind.MUTABLE:
+        held = value if isinstance(value, list | dict) else getattr(value, "__dict__", {})
+        parts = held.values() if isinstance(held, dict) else held
+        return len(parts), [_outline(each, depth - 1) for each in islice(parts, 100)]
+    return value if _kind_of(value) is Kind.VALUE else None
 
 
 def _place(value: object) -> object:
@@ -216,6 +157,6 @@ def _place(value: object) -> object:
     return None
 
 
-def _summary(value: Tensor | None) -> object:
+def _summary(value: Tensor) -> object:
     """Equal in two processes if the first's copy serves both. Each process writes its own shard."""
-    return None if value is None or is_shard(value) else checksum_of(value)
+    return None if is_shard(value) else checksum_of(value)

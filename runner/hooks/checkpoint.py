@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner.common.files.atomic import sync, writing
 from runner.common.status import Status
+from runner.common.tensors.settings import Setting
 from runner.common.tensors.torch_compat import versioned
 from runner.common.types import StateDict
 from runner.data.array_data import ArrayData
@@ -72,6 +73,7 @@ class Checkpoint(Hook):
         self.extra, self.after_saving = dict(extra or {}), after_saving
         self.best: HostState | None = None
         """The weights of the best evaluation so far."""
+        self._best_settings: dict[str, Setting] = {}
         self._ranking = Ranking(self.folder.weights("best").parent, best)
         self._best_is_current: Callable[[], bool] = lambda: False
         self._writer = BackgroundWriter()
@@ -137,6 +139,7 @@ class Checkpoint(Hook):
             self._write_weights(trainer, f"best-{step:08d}", weights, step)
             self._remove_unranked()
         if monitor.improved:
+            self._best_settings = trainer.held.settings.changed()
             self._keep_best(trainer, weights, step)
 
     def _keep_best(self, trainer: Trainer, weights: HostState, step: int) -> None:
@@ -158,8 +161,7 @@ class Checkpoint(Hook):
     def on_step_end(self, trainer: Trainer) -> None:
         self._writer.check()
         self._check_data()
-        # What can't be saved should stop the run now. Step 2 also shows which tensors it needs.
-        if trainer.counter.step in (self._first_step, 2) and self.is_scheduled:
+        if trainer.counter.step == self._first_step and self.is_scheduled:  # Stop now, if at all.
             trainer.held.check()
 
     @property
@@ -190,7 +192,7 @@ class Checkpoint(Hook):
         of_model = _tensors_under(snapshot, "model/")
         last = self._unsharded(self.copy_weights(trainer)) if differs else of_model
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
-        conventions = trainer.task.conventions
+        conventions = {**trainer.task.conventions, **trainer.held.settings.changed()}
         afterwards = self.after_saving(trainer) if self.after_saving else None
 
         def write() -> None:
@@ -270,13 +272,15 @@ class Checkpoint(Hook):
                 spill(last, self.folder.path)
             try:
                 _load_weights(model, self.best, trainer)
-                yield model
+                with trainer.held.settings.as_they_were(self._best_settings):
+                    yield model
             finally:
                 _load_weights(model, last, trainer)
 
     def _write_weights(self, trainer: Trainer, which: str, weights: StateDict, step: int) -> None:
         self._check_data()
-        conventions, weights = trainer.task.conventions, self._unsharded(weights)
+        settings = self._best_settings if which == "best" else trainer.held.settings.changed()
+        conventions, weights = {**trainer.task.conventions, **settings}, self._unsharded(weights)
         durable = which not in ("best", "last")  # A checkpoint can restore those two.
 
         def write() -> None:
@@ -321,10 +325,11 @@ class Checkpoint(Hook):
     def state_dict(self) -> StateDict:
         # Best weights from this very step are in the checkpoint already.
         best = None if self._best_is_current() else self.best
-        return {"best": best, "ranking": list(self._ranking.entries)}
+        return {"best": best, "ranking": [*self._ranking.entries], "settings": self._best_settings}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.best = None if state["best"] is None else HostState(state["best"])
+        self._best_settings = state.get("settings", {})
         self._ranking.load(state.get("ranking", []))
 
 

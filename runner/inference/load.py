@@ -15,6 +15,7 @@ from torch import nn
 from runner.common import findings
 from runner.common.counter import Counter
 from runner.common.failures import user_frames
+from runner.common.tensors.settings import ROOT, ModelSettings
 from runner.common.types import StateDict
 from runner.common.words import argument
 from runner.config import Config
@@ -169,7 +170,11 @@ def load(
         use_run_folder(run.folder.path)
     model = validation_model(task, built.model).eval()
     step = _load_weights(model, path)
-    task.conventions = {**task.conventions, **weights_conventions(path)}
+    stored = weights_conventions(path)
+    if settings := {key: stored.pop(key) for key in [*stored] if key.startswith(ROOT)}:
+        given = tuple(key[key.rfind(".") :] for key in opened.overridden if key.startswith(ROOT))
+        ModelSettings(model).set({k: v for k, v in settings.items() if not k.endswith(given)})
+    task.conventions = {**task.conventions, **stored}
     trained = Trained(opened, config, task, model, device, which, step, inputs, notes)
     task_weights = weights_of_task(path)
     _restore_checkpoint_state(trained, task_weights.keys(), scoring)

@@ -48,7 +48,7 @@ def write_weights(
     weights: StateDict,
     step: int,
     durable: bool = False,
-    conventions: Mapping[str, int] | None = None,
+    conventions: Mapping[str, float | str] | None = None,
 ) -> None:
     """Write a safetensors file. Plain tensors keep their names, so any library finds them."""
     # Other libraries read "format" as the framework's name, so the version has its own key.
@@ -83,7 +83,7 @@ def weights_step(path: Path) -> int:
 
 
 def weights_conventions(path: Path) -> dict[str, int]:
-    """What the task had inferred when the weights were saved, such as the axis of the classes."""
+    """What the task had inferred, such as the class axis, and the model's changed settings."""
     with _naming_damage(path):
         return dict(json.loads(read_header(path).get("runner_task", "{}")))
 

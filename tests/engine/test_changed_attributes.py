@@ -1,16 +1,21 @@
 """A resume restores whatever training has changed, or the run stops and names it."""
 
 import copy
+import functools
 import io
 import json
+import logging
 import random
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import runner
 from runner.common.findings import CheckError
@@ -99,7 +104,7 @@ class Keeps(runner.Hook):
 
 class Logged:
     def __init__(self, trainer):
-        self.file, self.sums = io.StringIO(), torch.zeros(3)
+        self.file, self.counts = io.StringIO(), {"rows": 0}
 
 
 @pytest.mark.parametrize("at", [1, 4])
@@ -110,6 +115,8 @@ class Logged:
         (lambda _: [lambda: 0], r"notes\['new'\]\[0\] is a function"),
         (lambda _: iter(torch.utils.data.DataLoader(range(4))), "DataLoaderIter"),
         (Logged, r"notes\['new'\] is made in training"),
+        (lambda _: {"file": io.StringIO(), "rows": 0}, r"notes\['new'\] is made in training"),
+        (lambda t: parametrizations.weight_norm(t.model), "model is parametrized"),
         (lambda t: t.model.register_forward_hook(lambda *_: None), "model gains a forward hook"),
     ],
 )
@@ -135,50 +142,108 @@ def test_harmless_things_stop_nothing_and_are_not_saved(tmp_path):
 
 
 class Wide(nn.Linear):
-    """Keeps two large tensors. It reads one in each step, and the other only when told to."""
+    """Keeps a large map that has a graph and holds -inf, and reads it only in step 5."""
 
-    def __init__(self, reads_at=None):
+    def __init__(self):
         super().__init__(4, 2)
-        self.calls, self.reads_at, self.fixed = 0, reads_at, torch.ones(2**16)
+        self.calls = 0
 
     def forward(self, x):
         self.calls += self.training
-        shift = self.carry.mean() if hasattr(self, "carry") else 0
-        shift = shift + (self.shown.detach().mean() if self.calls == self.reads_at else 0)
-        out = super().forward(x + shift)
-        self.carry, self.shown = out.detach().repeat(2**11, 1), out.repeat(2**11, 1)
+        out = super().forward(x + (self.shown[0, 0].detach() if self.calls == 5 else 0))
+        self.shown = torch.cat([out, out - torch.inf]).repeat(2**10, 1)
         return out
 
 
-def test_activations_that_no_step_reads_are_left_out(tmp_path):
+def test_an_activation_that_is_rarely_read_is_saved(tmp_path):
     unbroken = train(tmp_path, lambda: (Wide(), None))
-    arrays = unbroken.state_dict()["held_arrays"]
-    assert [name for name in arrays if arrays[name] is not None] == ["model.carry@new"]
     resumed = train(tmp_path, lambda: (Wide(), None), start=4)
     assert same(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
-def test_one_that_is_read_after_all_is_saved_from_then_on_and_never_guessed(tmp_path):
-    unbroken = train(tmp_path, lambda: (Wide(reads_at=5), None))
-    assert unbroken.state_dict()["held_arrays"]["model.shown@new"] is not None
-    with pytest.raises(CheckError, match=r"model\.shown was left out"):
-        train(tmp_path, lambda: (Wide(reads_at=5), None), start=4)
+def scaled(factor, module, inputs, output):
+    return output * factor
 
 
-def test_a_data_sets_changes_are_saved_but_not_its_rows_or_its_cache(tmp_path):
+class Counting(logging.Handler):
+    seen = 0
+
+    def emit(self, record):
+        self.seen += 1
+
+
+class Meddles(runner.Hook):
+    """Removes a forward hook, prunes, averages, and keeps numbers in libraries' objects."""
+
+    def __init__(self, prunes_at):
+        self.prunes_at, self.handler = prunes_at, Counting()
+        self.config = OmegaConf.create({"a": 1})
+
+    def on_train_start(self, trainer):
+        self.handle = trainer.model.register_forward_hook(functools.partial(scaled, 2))
+        if 0 in self.prunes_at:
+            prune.l1_unstructured(trainer.model[0], "weight", 0.2)
+
+    def on_step_end(self, trainer):
+        model, step = trainer.model, trainer.counter.step
+        if step == 3:
+            self.handle.remove()
+            self.average = torch.optim.swa_utils.AveragedModel(model[2])
+        if step > 2:
+            self.average.update_parameters(model[2])
+            model[2].bias.data.lerp_(self.average.module.bias.data, 0.5)
+        if step in self.prunes_at:
+            prune.l1_unstructured(model[0], "weight", 0.2)
+        if step == 6:
+            prune.remove(model[0], "weight")
+        self.handler.emit(None)
+        self.config.a += 1
+        model[0].bias.data += (self.handler.seen + self.config.a) / 100
+
+
+@pytest.mark.parametrize("prunes_at", [(2, 4), (0,)])
+def test_changes_to_a_models_hooks_and_to_libraries_objects_survive(tmp_path, prunes_at):
+    def build():
+        normed = parametrizations.weight_norm(nn.utils.spectral_norm(nn.Linear(4, 4)), "bias")
+        return nn.Sequential(nn.Linear(4, 4), normed, nn.Linear(4, 2)), None, Meddles(prunes_at)
+
+    unbroken = train(tmp_path, build).model.state_dict()
+    for start in (1, 3, 5, 7):
+        assert same(train(tmp_path, build, start=start).model.state_dict(), unbroken)
+
+
+@pytest.mark.parametrize("scalar", [torch.tensor, np.float32])
+def test_a_long_history_is_stored_as_one_array(tmp_path, scalar):
+    def build():
+        return nn.Linear(4, 2), None, Keeps(lambda _: [scalar(float(n)) for n in range(1001)])
+
+    assert len(train(tmp_path, build, steps=2).state_dict()["held_arrays"]) == 1
+    history = train(tmp_path, build, steps=3, start=2).hooks["keeps"].notes["new"]
+    assert history == list(range(1001)) and type(history[0]) is type(scalar(0.0))
+
+
+def test_a_data_sets_changes_are_saved_but_not_its_rows_or_a_large_cache(tmp_path):
+    large = torch.zeros(2**22)
+
+    class Remembers:
+        cached_shift = 0.0
+
     class Rows(torch.utils.data.Dataset):
         def __init__(self):
             self.rows, self.noise, self.cache = [*lab.rows()] * 30, {"scale": 0.0}, {}
+            self.is_cached, self.first = False, Remembers()
 
         def __len__(self):
             return len(self.rows)
 
         def __getitem__(self, row):
-            x, y = self.cache.setdefault(row, copy.deepcopy(self.rows[row]))
-            return x + self.noise["scale"], y
+            x, y, _ = self.cache.setdefault(row, (*copy.deepcopy(self.rows[row]), large))
+            self.is_cached = True
+            return x + self.noise["scale"] + self.first.cached_shift, y
 
     def harder(trainer):
         trainer.train_data.dataset.noise["scale"] = 1.0
+        trainer.train_data.dataset.first.cached_shift = 2.0
 
     def build():
         return nn.Linear(4, 2), None, Keeps(harder, at=2)
@@ -234,3 +299,48 @@ def test_a_dry_run_proves_a_resume_or_names_what_differs(folder):
     assert "repeats step 2 bit for bit" in done.out + done.err
     said = " ".join(folder.run("train", "--dry-run", "model.habit=global", code=2).err.split())
     assert "these differ: train/loss" in said and "model.0.weight" in said
+
+
+ANNEALED = """
+import torch
+
+STEPS = 0
+
+class Net(torch.nn.Linear):
+    def __init__(self, temperature=1.0):
+        super().__init__(4, 2)
+        self.temperature, self.length, self.table = temperature, 0, None
+
+    def forward(self, x):
+        global STEPS
+        STEPS += 1
+        if self.length < 2:
+            self.length, self.table = 2, torch.ones(2)
+        self.temperature *= 0.5 if self.training else 1
+        return super().forward(x) * self.table / self.temperature
+
+def rows():
+    x = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(x, torch.arange(100) % 2)
+"""
+
+
+@pytest.mark.slow
+def test_eval_uses_an_attribute_as_it_was_when_the_weights_were_saved(project):
+    project.write("net.py", ANNEALED)
+    config = "model: {_target_: net.Net, temperature: 1.0}\ndata: {_target_: net.rows}\n"
+    project.write("conf/config.yaml", config)
+    project.run("train", "run.dir=a", "trainer.epochs=2", "split.test=0.2")
+    done = project.run("resume", "a", "trainer.epochs=3")
+    assert "had changed net.STEPS" in " ".join((done.out + done.err).split())
+    rows = [json.loads(line) for line in Path("a/metrics.jsonl").read_text().splitlines()]
+    logged = [row["val/loss"] for row in rows if "val/loss" in row]
+
+    def loss(split, *words):
+        found = project.run("eval", "a", "--json", "--split", split, *words).json
+        return pytest.approx(found["metrics"][f"{split}/loss"])
+
+    assert min(logged) < logged[-1] and loss("val") == min(logged)
+    assert logged[-1] == loss("val", "--weights", "last")
+    assert loss("test") == rows[-1]["test/loss"]
+    assert loss("val", "model.temperature=9") != min(logged)

@@ -204,9 +204,9 @@ def test_a_step_that_does_not_log_reads_nothing_from_the_device(monkeypatch):
     for name in ("item", "tolist", "numpy", "__float__", "__bool__", "__int__"):
         original = getattr(torch.Tensor, name)
 
-        def noted(tensor, original=original):
+        def noted(tensor, original=original, **options):
             reads.append(trainer.counter.step)
-            return original(tensor)
+            return original(tensor, **options)
 
         monkeypatch.setattr(torch.Tensor, name, noted)
     trainer = trainer_for(net(), hooks=[Log(Schedule(5, "step"))], clip_norm=1.0, accumulate=2)

@@ -10,6 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from functools import cached_property, partial
 from inspect import isclass, isroutine
+from io import IOBase
+from numbers import Number
 from operator import is_
 from pathlib import Path
 from typing import cast
@@ -18,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.common.tensors import walk
 from runner.common.tensors.digests import checksum_of
 from runner.common.tensors.memory_layout import is_dense, is_strided
 from runner.common.tensors.rebuild import LOCKS, Held, Rebuilding, imported, name_of
@@ -28,6 +31,7 @@ from runner.common.types import StateDict
 
 SETTINGS = (str, type(Path()), int)
 """The types in which start hooks note the run's folder or budget, which a resume may change."""
+_PARAMETRIZED = "_modules.parametrizations"
 
 
 class Keeper:
@@ -114,9 +118,7 @@ class _Saving:
 
     def _save_known(self, node: Node, initial: Node | None) -> None:
         key, value, keeper = id(node.value), node.value, self._keeper
-        name, started, record = keeper.names[key], keeper.started.get(key), {}
-        if isinstance(value, nn.Module) and started and len(started.items) < len(node.items):
-            self._refuse(node, "gains a forward hook")
+        name, record = keeper.names[key], {}
         if initial is None:
             self._refer(value, node, "")
         elif node.kind is Kind.RANDOM:  # Its first state may be another in a new process.
@@ -143,20 +145,39 @@ class _Saving:
         same |= {k for k in now if now[k] is None and kind_of(at_start.get(k)) is Kind.SERVICE}
         moved = self._keeper.moved.get(self._keeper.names.get(id(node.value), ""), ())
         settings = {k for k in now.keys() - same if type(now[k]) in SETTINGS and k not in moved}
-        gone = ((k, v) for k, v in (old | at_start).items() if k not in now)
+        present = {*now, *getattr(node.value, "__dict__", ())}  # A cache may have grown too large.
+        gone = ((k, v) for k, v in (old | at_start).items() if k not in present)
         record: StateDict = {
             "attributes": {k: self._refer(v, node, k) for k, v in now.items() if k not in same},
             "as_started": [k for k in as_started if k in settings],
             "deleted": [key for key, value in gone if kind_of(value) is not Kind.SERVICE],
         }
         record = {key: part for key, part in record.items() if part}
+        if isinstance(node.value, nn.Module):
+            return record | self._hooks(node, initial, started)
         has_items = isinstance(node.value, CONTAINERS) or node.kind in (Kind.BUILT, Kind.CONSUMED)
         earlier = (initial, started)
-        if has_items and not all(each and _equal_items(each.items, node.items) for each in earlier):
-            is_plain = VALUES.issuperset(map(type, node.items))
+        if walk.is_series(node):
+            join = torch.stack if isinstance(node.items[0], Tensor) else np.array
+            record["series"] = self._refer(join(cast(list[Tensor], node.items)), node, "all")
+        elif has_items and not all(e and _equal_items(e.items, node.items) for e in earlier):
             references = (self._refer(item, node, place) for place, item in enumerate(node.items))
-            record["items"] = node.items if is_plain else list(references)
+            record["items"] = node.items if walk.are_values(node.items) else list(references)
         return record
+
+    def _hooks(self, node: Node, initial: Node | None, started: Node | None) -> StateDict:
+        """The forward hooks that a module has lost, and all that it has of torch's."""
+        old, at_start = (each.items if each else [] for each in (initial, started))
+        new = [hook for hook in node.items if hook not in at_start]
+        if not all(map(walk.computes_weight, new)):  # Its handle could not be restored.
+            self._refuse(node, "gains a forward hook")
+        if _PARAMETRIZED in node.attributes and initial and _PARAMETRIZED not in initial.attributes:
+            self._refuse(node, "is parametrized after __init__")
+        if node.items == old == at_start:
+            return {}
+        lost = (self._keeper.names.get(id(e)) for e in old + at_start if e not in node.items)
+        of_torch = [self._refer(e, node, "hook") for e in node.items if walk.computes_weight(e)]
+        return {"unhooked": [(name,) for name in lost if name], "hooked": of_torch}
 
     def _is_same(self, old: object, new: object, key: str) -> bool:
         is_registered = key.startswith(REGISTERS) and id(old) in self._keeper.walk.closed
@@ -192,7 +213,7 @@ class _Saving:
             return {"code": name_of(value)}
         if isinstance(value, logging.Logger):
             return {"logger": value.name}
-        if node.kind is Kind.SERVICE:
+        if node.kind is Kind.SERVICE or walk.is_service(cast(type, type(value))):
             self._lacking += [] if name_of(type(value)) in LOCKS else [node]
             return {}
         needs_class = node.kind is Kind.MUTABLE or isinstance(value, tuple)
@@ -241,11 +262,16 @@ class _Saving:
             if key in self._names and "lacking" not in self.held["objects"][self._names[key]]:
                 self.held["objects"][self._names[key]]["lacking"] = True
                 self._lacking += self._holders[key]
-                numbers = (int, float) if node.path.startswith(("model", "task")) else ()
-                kinds = (Tensor, np.ndarray, nn.Module, *numbers)  # A hook's may count its lines.
-                has_state = any(isinstance(each, kinds) for each in node.attributes.values())
-                if has_state and key not in self._keeper.names and not self.held["unsaved"]:
+                has_file = any(isinstance(each, IOBase) for each in node.items)
+                is_lost = (node.attributes or has_file) and key not in self._keeper.names
+                if is_lost and not self.held["unsaved"] and self._has_numbers(node):
                     self._refuse(node, "is made in training, with an open file or the like in it")
+
+    def _has_numbers(self, node: Node) -> bool:
+        """Whether a new object holds numbers, itself or in the new objects inside it."""
+        parts = self._keeper.walk.visit({"": node.value}, besides=self._keeper.names).values()
+        held = (e for part in parts for e in (*part.attributes.values(), *part.items))
+        return any(isinstance(each, Number | Tensor | np.ndarray) for each in held)
 
 
 def _unique(name: str, taken: Container[str]) -> str:

@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
@@ -110,8 +110,6 @@ class Rebuilding:
                     np.copyto(present, saved)
                 return present
             return saved.copy()
-        if "left_out" in record:
-            return saved
         fits = form == (saved.shape, saved.dtype)
         if isinstance(present, Tensor) and fits and is_strided(present) and all(present.stride()):
             with torch.inference_mode(present.is_inference()):
@@ -174,15 +172,29 @@ class Rebuilding:
     def _fill(self) -> None:
         while self._unfilled:
             value, record = self._unfilled.popleft()
-            for key, stored in record.get("attributes", {}).items():
-                is_set_anew = type(stored) in self.anew and key in record.get("as_started", ())
-                if not is_set_anew and (part := self._find(stored)) is not ABSENT:
-                    _set_attribute(value, key, part)
-            for key in record.get("deleted", ()):
+            for key in record.get("deleted", ()):  # First, as pruning turns a parameter plain.
                 with suppress(AttributeError):
                     delattr(value, key.rpartition(".")[2])
+            for key, stored in record.get("attributes", {}).items():
+                is_set_anew = type(stored) in self.anew and key in record.get("as_started", ())
+                is_set_anew = is_set_anew and hasattr(value, key)
+                if not is_set_anew and (part := self._find(stored)) is not ABSENT:
+                    _set_attribute(value, key, part)
             if "items" in record:
                 _set_items(value, list(map(self._find, record["items"])))
+            elif "series" in record:
+                _set_items(value, list(cast(Tensor, self._find(record["series"]))))
+            elif "hooked" in record:
+                lost, gained = (list(map(self._find, record[k])) for k in ("unhooked", "hooked"))
+                _set_hooks(cast(nn.Module, value), lost, gained)
+
+
+def _set_hooks(module: nn.Module, lost: list[object], gained: list[object]) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [k for k, hook in hooks.items() if hook in lost or walk.computes_weight(hook)]:
+            del hooks[key]
+    for hook in filter(walk.computes_weight, gained):
+        module.register_forward_pre_hook(cast(Callable[..., None], hook))
 
 
 def _set_attribute(owner: object, key: str, value: object) -> None:

@@ -56,17 +56,20 @@ _BUILT = (tuple, frozenset, range, slice, complex, Enum, PurePath, np.dtype, par
 _SERVICES = (
     *("io", "_io", "logging", "threading", "multiprocessing", "loguru", "structlog", "tqdm"),
     *("rich", "matplotlib", "wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml"),
-    *("neptune", "clearml", "aim", "dvclive", "requests", "botocore", "fsspec", "omegaconf"),
+    *("neptune", "clearml", "aim", "dvclive", "requests", "botocore", "fsspec"),
     *("tokenizers", "sentencepiece", "tiktoken", "transformers.tokenization_utils_base"),
     *("PIL", "h5py", "lmdb", "pyarrow", "datasets", "torch.utils.tensorboard", "torch.utils.hooks"),
     *("torch.profiler", "torch.cuda.streams", "torch.distributed", "torch._dynamo"),
-    *("lightning.fabric.loggers", "lightning_fabric.loggers", "runner.hooks.loggers"),
+    *("lightning.fabric.loggers", "lightning_fabric.loggers"),
 )
+_TRACKERS = "runner.hooks.loggers"
 _STATE = ("runner.tasks", "runner.evaluators", "runner.common.counter")
 """The objects of runner\'s that hold state for whoever holds them."""
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
+_TORCH_ATTRIBUTES |= {"_output_capturing_hooks_installed"}  # transformers adds those when needed.
 _CACHE = re.compile(r"(?i)cache|memo(?!r)")
 _MOST_ROWS_VISITED = 1000
+_LARGEST_CACHE = 2**24
 
 
 @dataclass(slots=True)
@@ -150,17 +153,23 @@ class Walk:
         return is_users_module(kind.__module__)
 
     def skips_rows(self, node: Node) -> bool:
-        return node.is_data and len(node.items) > _MOST_ROWS_VISITED
+        return len(node.items) > _MOST_ROWS_VISITED and (node.is_data or is_series(node))
 
     def left_out(self, node: Node) -> Container[str]:
-        """The attributes that the object lists as `not_saved`, and a data set's caches."""
+        """The attributes that the object lists as `not_saved`, and a data set's large caches."""
         value, classes = node.value, type(node.value).__mro__
         names = {name for kind in classes for name in vars(kind).get("not_saved", ())}
         names |= self.ignored.get(id(value), set())
         names |= {"_iterator"} if isinstance(value, DataLoader) else set()
         if node.is_data and hasattr(type(value), "set_epoch"):  # Its loader sets that anew.
             names |= {"epoch", "_epoch"}
-        return names | set(filter(_CACHE.search, node.attributes)) if node.is_data else names
+        if is_service(cast(type, type(value))):  # The user's subclass adds to a library's parts.
+            own = (each for kind in classes if self.is_own(kind) for each in vars(kind).values())
+            codes = (each.__code__ for each in own if isinstance(each, FunctionType))
+            names |= node.attributes.keys() - {name for code in codes for name in code.co_names}
+        # All go or none, as a flag such as `is_cached` is wrong without its cache.
+        caches = {k: v for k, v in node.attributes.items() if node.is_data and _CACHE.search(k)}
+        return names | caches.keys() if caches and _bytes_in(caches) > _LARGEST_CACHE else names
 
     def fill(self, node: Node) -> None:
         """Note what the object holds now."""
@@ -190,7 +199,7 @@ class Walk:
 
     def _children(self, node: Node) -> Iterator[Node]:
         parts: list[tuple[str | int, object]] = [*node.attributes.items()]
-        if not (self.skips_rows(node) or VALUES.issuperset(map(type, node.items))):
+        if not (self.skips_rows(node) or are_values(node.items)):
             parts += enumerate(node.items)
         if node.kind is Kind.MUTABLE:
             parts += (("__class__", each) for each in type(node.value).__mro__ if self.is_own(each))
@@ -214,8 +223,10 @@ def kind_of_class(kind: type) -> Kind:
         return Kind.MUTABLE
     bases = [str(base.__module__) for base in kind.__mro__]
     is_machinery = is_within(module, "runner") and not any(is_within(b, *_STATE) for b in bases)
-    if is_machinery or kind is ModuleType or any(is_within(base, *_SERVICES) for base in bases):
+    if is_machinery or kind is ModuleType or any(is_within(base, _TRACKERS) for base in bases):
         return Kind.SERVICE
+    if any(is_within(base, *_SERVICES) for base in bases):
+        return Kind.MUTABLE if is_local_module(module) else Kind.SERVICE
     is_standard = module.split(".")[0] in sys.stdlib_module_names and not is_users_module(module)
     if is_standard and issubclass(kind, Iterator | bytearray | array):
         return Kind.CONSUMED
@@ -226,6 +237,37 @@ def kind_of_class(kind: type) -> Kind:
     is_loading = module.startswith("torch.utils.data") and issubclass(kind, Iterator)
     is_sealed = is_loading or is_within(module, "pandas") or not native_base(kind)
     return Kind.SEALED if is_sealed else Kind.MUTABLE
+
+
+@lru_cache(4096)
+def is_service(kind: type) -> bool:
+    bases = () if issubclass(kind, nn.Module) else kind.__mro__
+    return any(is_within(str(base.__module__), *_SERVICES) for base in bases)
+
+
+def are_values(items: list[object]) -> bool:
+    return VALUES.issuperset(map(type, items))
+
+
+def is_series(node: Node) -> bool:
+    """Whether it is a long list of tensor or NumPy scalars, such as losses, to save as one."""
+    if len(items := node.items) <= _MOST_ROWS_VISITED or not isinstance(node.value, list | deque):
+        return False
+    if node.is_data or len(set(map(type, items))) > 1:
+        return False
+    if type(items[0]) is not Tensor:
+        return isinstance(items[0], np.number)
+    forms = {(each.shape, each.dtype, each.device) for each in cast(list[Tensor], items)}
+    return len(forms) == 1 and not forms.pop()[0]
+
+
+def _bytes_in(value: object) -> int:
+    """A rough size, from some of the rows. An object of unknown size counts as large."""
+    if isinstance(value, dict | list | tuple):
+        rows = list(value.values() if isinstance(value, dict) else value)
+        return (stride := len(rows) // 100 + 1) * sum(map(_bytes_in, rows[::stride]))
+    is_plain = kind_of_class(cast(type, type(value))) is Kind.VALUE
+    return sys.getsizeof(value) if is_plain else 2**12 + getattr(value, "nbytes", _LARGEST_CACHE)
 
 
 def native_base(kind: type) -> type | None:
@@ -242,6 +284,16 @@ def native_base(kind: type) -> type | None:
 def is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
     return is_users_file(file) if file else name == "__main__"
+
+
+def is_local_module(name: str) -> bool:
+    """Whether it is the user's and not installed. `is_users_module` takes in most libraries."""
+    return is_users_module(name) and "-packages" not in str(sys.modules[name])
+
+
+def computes_weight(hook: object) -> bool:
+    """Whether it is the forward pre-hook of pruning, `weight_norm` or `spectral_norm`."""
+    return any(is_within(base.__module__, "torch.nn.utils") for base in type(hook).__mro__)
 
 
 def has_state_dict(value: object) -> bool:
@@ -282,11 +334,16 @@ def _attributes(value: object) -> dict[str, object]:
     return found
 
 
+def _is_users_hook(hook: object) -> bool:
+    home = getattr(getattr(hook, "func", hook), "__module__", "")
+    return is_users_module(home) and not is_within(home, "transformers")
+
+
 def _items(value: object) -> list[object]:
-    """A container's items. A module's are the user's forward hooks."""
+    """A container's items. A module's are the user's forward hooks, and torch's for weights."""
     if isinstance(value, nn.Module):
         hooks = (*value._forward_pre_hooks.values(), *value._forward_hooks.values())
-        return [hook for hook in hooks if is_users_module(getattr(hook, "__module__", ""))]
+        return [hook for hook in hooks if _is_users_hook(hook) or computes_weight(hook)]
     if isinstance(value, dict):
         return [*value.keys(), *value.values()]
     if isinstance(value, set | frozenset):  # The order of texts depends on the process.
