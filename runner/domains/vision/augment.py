@@ -148,8 +148,8 @@ class AugmentedImages(ArrayData):
                     masks[n] = np.asarray(moved, mask.dtype)
         batch = np.empty((len(rows), *np.roll(images[0].shape, 1)), images[0].dtype)
         np.stack([image.transpose(2, 0, 1) for image in images], out=batch)
-        moved = self.column(1, indices) if self.void is None else torch.from_numpy(np.array(masks))
-        return torch.from_numpy(batch), moved
+        own = self.column(1, indices) if self.void is None else torch.from_numpy(np.array(masks))
+        return torch.from_numpy(batch), own
 
     def _resized(self, image: np.ndarray, box: list[int], mode: str) -> np.ndarray:
         top, left, bottom, right = box

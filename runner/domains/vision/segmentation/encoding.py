@@ -138,7 +138,7 @@ def infer_encoding(
         elif value not in encoding.void:
             encoding.values[name] = value
     if len(encoding.values) < 2:
-        raise DataError(f"Two or more classes are needed, but the masks have {[*encoding.values]}.")
+        raise DataError(f"Two or more classes are needed besides data.void: {[*encoding.values]}.")
     share = np.average([value in encoding.void for value in values], weights=masks.tally.pixels)
     if void is None and share > _MOST_VOID:
         findings.fail(
