@@ -38,6 +38,7 @@ class DataModuleAdapter(DataAdapter):
     def prepare(self, data: LightningDataModule, trainer: TrainerOptions) -> None:
         if "train_dataloader" not in own_methods(data):
             raise DataError(f"`data` returned {type(data).__name__}, with no train_dataloader.")
+        stand_in.warn_of_trainer_attributes(data)
         data.trainer = stand_in.DataTrainerStandIn(stand_in.TrainerSettings.of(trainer))
         data.prepare_data()
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -22,8 +25,8 @@ from runner.data.adapters import TrainerOptions, length_of
 from runner.data.splits import SPLITS, Splits
 from runner.engine.hook import Schedule
 from runner.engine.hook_set import Evaluate, Log
-from runner.errors import ConfigError
-from runner.integrations.lightning.classes import from_lightning, makes_loaders
+from runner.errors import ConfigError, warn
+from runner.integrations.lightning.classes import from_lightning, makes_loaders, own_classes
 
 if TYPE_CHECKING:
     from runner.integrations.lightning.driver import Driver
@@ -310,3 +313,18 @@ class _Loop:
         self.batch_idx, self.global_step = driver.batch_index, driver.global_step
         self._batches_that_stepped = counter.step if counter else 0
         self.should_update_logs = (self._batches_that_stepped + 1) % trainer.log_every_n_steps == 0
+
+
+def warn_of_trainer_attributes(holder: object) -> None:
+    """Warn if the holder's code reads an attribute that is missing. That line may never run."""
+    read: set[str] = set()
+    for kind in own_classes(holder):
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            with suppress(OSError):
+                found = re.findall(r"self\.trainer\.(\w+)", inspect.getsource(method))
+                read |= set(found) & set(inspect.unwrap(method).__code__.co_names)
+    if lacking := sorted(name for name in read if not hasattr(TrainerStandIn, name)):
+        warn(
+            f"{type(holder).__name__} uses self.trainer.{', .'.join(lacking)}, which runner lacks. "
+            "The run will fail if it gets there."
+        )

@@ -34,7 +34,7 @@ from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEnd, FitEvents
 from runner.integrations.lightning.logbook import short_name, short_names
 from runner.integrations.lightning.predict import PredictStep
-from runner.integrations.lightning.stand_in import TrainerSettings
+from runner.integrations.lightning.stand_in import TrainerSettings, warn_of_trainer_attributes
 from runner.integrations.lightning.step import LightningStep
 from runner.tasks import BatchResult, Decoder, SplitEvents, Task, batches
 from runner.tasks.base import Step
@@ -362,3 +362,4 @@ def _check_module(module: LightningModule, ignore: Collection[str]) -> None:
                 f"{name}.{step} takes {min(unknown)}, but runner gives it only a batch and its "
                 "index."
             )
+    warn_of_trainer_attributes(module)

@@ -18,6 +18,7 @@ class TrainerFlags(Hook):
     """Sets torch's switches, and holds `max_steps`, at which the module's driver stops."""
 
     deterministic: bool | str = False
+    detect_anomaly: bool = False
     sync_batchnorm: bool = False
     max_steps: int | None = None
 
@@ -26,9 +27,13 @@ class TrainerFlags(Hook):
         layers = trainer.model.modules() if self.sync_batchnorm and trainer.ranks.size > 1 else ()
         if any(isinstance(each, norms) for each in layers):
             raise ConfigError("runner can't sync batch norm. Set trainer.sync_batchnorm=false.")
+        torch.set_anomaly_enabled(self.detect_anomaly)
         if self.deterministic:  # As in Lightning, this lasts as long as the process.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic == "warn")
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        torch.set_anomaly_enabled(False)
 
 
 @dataclass(frozen=True)

@@ -38,14 +38,14 @@ _TRAINER_KEYS = {
     "log_every_n_steps": "hooks.log.every",
 }
 _LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches")
-_SWITCHES = ("deterministic", "sync_batchnorm")
+_SWITCHES = ("deterministic", "detect_anomaly", "sync_batchnorm")
 # These affect no result, or have been dealt with by the time that they are dropped.
 _DROPPED = (
     *("_target_", "_partial_", "_convert_", "default_root_dir", "logger", "callbacks"),
     *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "barebones"),
     *("num_sanity_val_steps", "inference_mode", "limit_predict_batches", "model_registry"),
     *("enable_autolog_hparams", "accelerator", "max_epochs", "max_steps", "max_time", "profiler"),
-    *("fast_dev_run", "val_check_interval", "benchmark", "detect_anomaly", *_SWITCHES),
+    *("fast_dev_run", "val_check_interval", "benchmark", *_SWITCHES),
 )
 # The values that runner honours, and the advice for any other.
 _RESTRICTED: dict[str, tuple[object, str]] = {
