@@ -1,5 +1,6 @@
 """A resume restores whatever training has changed, or the run stops and names it."""
 
+import collections
 import copy
 import functools
 import io
@@ -112,7 +113,7 @@ class Logged:
     ("make", "words"),
     [
         (lambda _: (n for n in range(3)), r"hooks.keeps.notes\['new'\] is a generator"),
-        (lambda _: [lambda: 0], r"notes\['new'\]\[0\] is a function"),
+        (lambda _: [lambda n=0: n], r"notes\['new'\]\[0\] is a function"),
         (lambda _: iter(torch.utils.data.DataLoader(range(4))), "DataLoaderIter"),
         (Logged, r"notes\['new'\] is made in training"),
         (lambda _: {"file": io.StringIO(), "rows": 0}, r"notes\['new'\] is made in training"),
@@ -188,8 +189,10 @@ class Meddles(runner.Hook):
         model, step = trainer.model, trainer.counter.step
         if step == 3:
             self.handle.remove()
+            self.unused, self.sums = (lambda: 0), collections.defaultdict(lambda: step / 10)
             self.average = torch.optim.swa_utils.AveragedModel(model[2])
         if step > 2:
+            model[2].bias.data[0] += self.sums[step]
             self.average.update_parameters(model[2])
             model[2].bias.data.lerp_(self.average.module.bias.data, 0.5)
         if step in self.prunes_at:

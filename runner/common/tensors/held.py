@@ -5,6 +5,7 @@ state lists the changes to those objects, and describes each object that was mad
 refers to an object, so that shared references and cycles survive.
 """
 
+import dis
 import logging
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
@@ -14,6 +15,7 @@ from io import IOBase
 from numbers import Number
 from operator import is_
 from pathlib import Path
+from types import FunctionType
 from typing import cast
 
 import numpy as np
@@ -23,7 +25,7 @@ from torch import Tensor, nn
 from runner.common.tensors import walk
 from runner.common.tensors.digests import checksum_of
 from runner.common.tensors.memory_layout import is_dense, is_strided
-from runner.common.tensors.rebuild import LOCKS, Held, Rebuilding, imported, name_of
+from runner.common.tensors.rebuild import LOCKS, Held, Rebuilding, imported, inner_codes, name_of
 from runner.common.tensors.rng import generator_state
 from runner.common.tensors.walk import CONTAINERS, REGISTERS, VALUES, Kind, Node, Walk
 from runner.common.trees import ABSENT
@@ -211,6 +213,8 @@ class _Saving:
             return {"state": generator_state(value), "device": getattr(value, "device", None)}
         if (isroutine(value) or isclass(value)) and imported(name_of(value)) is value:
             return {"code": name_of(value)}
+        if id(value) not in self._keeper.names and (place := _place_of_inner(value)) is not None:
+            return {"code": name_of(value), "inner": place} | self._parts(node, None)
         if isinstance(value, logging.Logger):
             return {"logger": value.name}
         if node.kind is Kind.SERVICE or walk.is_service(cast(type, type(value))):
@@ -272,6 +276,17 @@ class _Saving:
         parts = self._keeper.walk.visit({"": node.value}, besides=self._keeper.names).values()
         held = (e for part in parts for e in (*part.attributes.values(), *part.items))
         return any(isinstance(each, Number | Tensor | np.ndarray) for each in held)
+
+
+def _place_of_inner(value: object) -> int | None:
+    """Its place in `inner_codes`, for a function that its code and its closure's values define."""
+    if not isinstance(value, FunctionType) or value.__defaults__ or value.__kwdefaults__:
+        return None
+    # Functions that assign to a `nonlocal` may share it, and rebuilt ones wouldn't.
+    if vars(value) or any(e.opname == "STORE_DEREF" for e in dis.get_instructions(value)):
+        return None
+    codes = enumerate(inner_codes(name_of(value)))
+    return next((place for place, code in codes if code is value.__code__), None)
 
 
 def _unique(name: str, taken: Container[str]) -> str:

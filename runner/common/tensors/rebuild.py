@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
+from inspect import unwrap
 from itertools import chain
-from types import FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import TypedDict, cast
 
 import numpy as np
@@ -45,6 +46,15 @@ def imported(name: str) -> object:
     """The class or function with this `name_of`, or None if its module isn't imported."""
     module, _, path = name.partition(":")
     return reduce(lambda at, key: getattr(at, key, None), path.split("."), sys.modules.get(module))
+
+
+def inner_codes(name: str) -> list[CodeType]:
+    """The code of the lambdas or inner functions with this `name_of`, in the file's order."""
+    outer = imported(name.partition(".<locals>")[0])
+    found = [unwrap(outer).__code__] if isinstance(outer, FunctionType) else []
+    for code in found:
+        found += (each for each in code.co_consts if isinstance(each, CodeType))
+    return [code for code in found[1:] if code.co_qualname == name.partition(":")[2]]
 
 
 def code_named_in(processes: Iterable[object]) -> list[str]:
@@ -133,6 +143,9 @@ class Rebuilding:
             return logging.getLogger(record["logger"])
         if (name := record.get("code") or record["class"]) in LOCKS:
             return LOCKS[name]()
+        if codes := inner_codes(name)[record["inner"] :] if "inner" in record else None:
+            cells = tuple(CellType() for _ in codes[0].co_freevars)
+            return FunctionType(codes[0], vars(sys.modules[name.partition(":")[0]]), closure=cells)
         found = cast(type, imported(name))
         is_mutable = isinstance(found, type) and walk.kind_of_class(found) is Kind.MUTABLE
         if found is None and not name.startswith("builtins:"):
@@ -206,7 +219,7 @@ def _set_attribute(owner: object, key: str, value: object) -> None:
             getattr(owner, register).add(name)
     elif isinstance(owner, FunctionType):
         cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
-        cells[key].cell_contents = value
+        cells.get(key, CellType()).cell_contents = value  # Edited code may lack the variable.
     elif isinstance(owner, type):
         setattr(owner, key, value)
     else:
