@@ -1,6 +1,6 @@
 """runner beside other ways to train. Prints Markdown tables.
 
-    python scripts/bench.py [steps] [compiled] [process] [long] [checkpoint]
+    python scripts/bench.py [steps] [compiled] [process] [long] [checkpoint] [busy]
 
 Repeats are interleaved, so that a noisy machine hurts every contender alike; figures are medians.
 """
@@ -32,6 +32,7 @@ def steps(options: argparse.Namespace) -> None:
     with Path("contenders.log").open("w") as log:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
         command = [sys.executable, HERE / "contenders.py"]
+        os.environ.pop("GOMP_SPINCOUNT", None)  # Importing runner set it. Peers must not get it.
         processes = {
             name: subprocess.Popen([*command, *_words(name, options.device)], **pipes)
             for name in options.contenders
@@ -59,6 +60,17 @@ def steps(options: argparse.Namespace) -> None:
         ours = medians[workload, options.contenders[0]]
         found = [medians[workload, name] for name in processes]
         _row([workloads.WORKLOADS[workload].title, *(f"{t:,.0f} ({t / ours:.2f})" for t in found)])
+
+
+def busy(options: argparse.Namespace) -> None:
+    """The default threads against one, while other processes keep the cores busy."""
+    chosen = {"contenders": ["runner", "runner trainer.threads=1"]}
+    chosen["workloads"] = ["fashion_mlp", "fashion_cnn"]
+    with contextlib.ExitStack() as stack:
+        for _ in range(options.load):
+            other = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: 0"]))
+            stack.callback(other.kill)
+        steps(argparse.Namespace(**vars(options) | chosen))
 
 
 def _words(contender: str, device: str) -> list[str]:
@@ -118,6 +130,7 @@ def main() -> None:
         "parts", nargs="*", default=["steps", "compiled", "process", "long", "checkpoint"]
     )
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--load", type=int, default=os.cpu_count(), help="processes for `busy`")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--contenders", nargs="+", default=CONTENDERS, help="also as 'runner key=value ...'"
@@ -133,7 +146,7 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for part in options.parts:
-            if measure_part := {"steps": steps, "compiled": compiled, "process": process}.get(part):
+            if measure_part := {f.__name__: f for f in (steps, compiled, process, busy)}.get(part):
                 measure_part(options)
             else:
                 subprocess.run([sys.executable, HERE / "endurance.py", part], check=True)

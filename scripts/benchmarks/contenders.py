@@ -12,6 +12,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+if sys.argv[1:2] == ["runner"]:
+    import runner  # noqa: F401  # Before torch, as in the command, so that its threads spin less.
+
 import numpy as np
 import torch
 import workloads

@@ -31,7 +31,8 @@ def measure(
 ) -> Measured:
     """Exits with what the process printed, if it fails."""
     command = [sys.executable, "-c", _METER, *map(str, words)]
-    variables = os.environ | environment
+    variables = {**os.environ, **environment}
+    variables.pop("GOMP_SPINCOUNT", None)  # Importing runner sets it, and peers must not get it.
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
