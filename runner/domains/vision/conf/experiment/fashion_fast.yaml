@@ -37,3 +37,4 @@ scheduler:
 trainer:
   epochs: 16
   precision: bf16
+  channels_last: true
