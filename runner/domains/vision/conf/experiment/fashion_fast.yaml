@@ -35,6 +35,6 @@ scheduler:
   warmup: 0.05
   decay: 0.95
 trainer:
-  epochs: 16
+  epochs: 14
   precision: bf16
   channels_last: true
