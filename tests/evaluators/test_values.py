@@ -99,7 +99,8 @@ def assert_precision_recall(labels, predicted, batch):
         )[:3]
 
     averages = [*expected(average="macro"), *expected(average="micro")]
-    assert list(value(PrecisionRecall(-1), *batch).values()) == approx(averages)
+    names = [f"{kind}_{n}" for kind in ("macro", "micro") for n in ("precision", "recall", "f1")]
+    assert value(PrecisionRecall(-1), *batch) == approx(dict(zip(names, averages, strict=True)))
     one = expected(labels=[1], average="macro")
     assert list(value(PrecisionRecall(1), *batch).values()) == approx(one)
     if not hasattr(evaluators, "IoU"):

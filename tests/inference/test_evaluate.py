@@ -79,7 +79,8 @@ def test_reproduces_the_logged_values(project, words):
     for weights, step in (("best", result.best["step"]), ("last", result.steps)):
         again = evaluate(weights=weights)
         assert again.metrics == logged(project, step)
-        assert (again.steps, again.best, again.keys()) == (step, result.best, result.keys())
+        assert (again.steps, again.best) == (step, result.best)
+        assert again.keys() == result.keys() - {"seconds"}
     assert evaluate(split="test").metrics == logged(project, result.steps, "test/")
 
 

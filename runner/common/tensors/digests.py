@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runner.common.tensors.containers import parts_of
 from runner.common.tensors.memory_layout import is_strided
+from runner.common.tensors.torch_compat import writes_to
 
 MOST_BYTES = 2**28
 _ROW = 1021
@@ -46,7 +47,7 @@ def checksum_of(array: Tensor | np.ndarray, may_sample: bool = False) -> tuple[o
 
 
 def _writes_to(array: Tensor | np.ndarray) -> int:
-    return array._version if isinstance(array, Tensor) and not array.is_inference() else 0
+    return writes_to(array) if isinstance(array, Tensor) else 0
 
 
 def add_to(digest: "hashlib._Hash", value: object, objects: bool = False) -> None:

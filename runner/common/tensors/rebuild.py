@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from runner.common.tensors import walk
 from runner.common.tensors.memory_layout import is_strided
 from runner.common.tensors.rng import set_generator_state
+from runner.common.tensors.torch_compat import forward_hooks
 from runner.common.tensors.walk import Kind
 from runner.common.trees import ABSENT
 from runner.common.types import StateDict
@@ -203,7 +204,7 @@ class Rebuilding:
 
 
 def _set_hooks(module: nn.Module, lost: list[object], gained: list[object]) -> None:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    for hooks in forward_hooks(module):
         for key in [k for k, hook in hooks.items() if hook in lost or walk.computes_weight(hook)]:
             del hooks[key]
     for hook in filter(walk.computes_weight, gained):

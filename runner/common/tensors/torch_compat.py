@@ -2,7 +2,7 @@
 
 Each is tried out when it is first wanted. If it is gone, or gives another answer than the public
 way, the public way is used: a new torch may cost speed, or detail in the graph summary, but
-not a result. With the environment variable RUNNER_PUBLIC_TORCH=1, none is used.
+not a result. With the environment variable RUNNER_PUBLIC_TORCH=1, none is used for speed.
 """
 
 from __future__ import annotations
@@ -118,6 +118,22 @@ def has_tensor_hooks(tensors: Sequence[Tensor]) -> bool:
         getattr(each, "_backward_hooks", None) or getattr(each, "_post_accumulate_grad_hooks", None)
         for each in tensors
     )
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., object]]]:
+    """The module's own registers of hooks before and after `forward`. No public API lists them."""
+    return [getattr(module, name, {}) for name in ("_forward_pre_hooks", "_forward_hooks")]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module is known to run hooks, its own or those of all modules."""
+    names = ("_global_forward_pre_hooks", "_global_forward_hooks")
+    return any(forward_hooks(module)) or any(getattr(nn.modules.module, n, None) for n in names)
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often the tensor is known to have been changed in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def skip_step_wrapper(step: Callable[..., object]) -> None:

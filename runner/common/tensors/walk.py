@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from runner.common.failures import is_users_file
 from runner.common.tensors.digests import checksum_of, short_digest
 from runner.common.tensors.rng import generator_state
+from runner.common.tensors.torch_compat import forward_hooks
 from runner.common.trees import is_within
 
 
@@ -127,7 +128,7 @@ class Walk:
     def digest(self, holder: object) -> str:
         """A digest that doesn't depend on the process."""
         digest = hashlib.sha256()
-        for key, node in self.visit({"": holder}).items():
+        for key, node in self.visit({"": [holder]}).items():  # A plain value counts as an item.
             if key in self.closed:
                 continue
             if node.kind is Kind.ARRAY:
@@ -342,7 +343,7 @@ def _is_users_hook(hook: object) -> bool:
 def _items(value: object) -> list[object]:
     """A container's items. A module's are the user's forward hooks, and torch's for weights."""
     if isinstance(value, nn.Module):
-        hooks = (*value._forward_pre_hooks.values(), *value._forward_hooks.values())
+        hooks = (hook for register in forward_hooks(value) for hook in register.values())
         return [hook for hook in hooks if _is_users_hook(hook) or computes_weight(hook)]
     if isinstance(value, dict):
         return [*value.keys(), *value.values()]

@@ -21,6 +21,8 @@ from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 
 KEY = "frozen_base"
 """The state dict's entry that names the base, in place of its weights."""
+_LEAST_SHARE = 0.75
+"""With fewer frozen weights, the space saved isn't worth depending on their source."""
 
 
 class Source(TypedDict):
@@ -68,7 +70,9 @@ def is_inside_run(name: str) -> bool:
 
 
 def _reference_to(source: Source, weights: Mapping[str, Tensor]) -> Reference | None:
-    if not (frozen := [name for name, weight in weights.items() if not weight.requires_grad]):
+    frozen = [name for name, weight in weights.items() if not weight.requires_grad]
+    size = sum(weight.numel() for weight in weights.values())
+    if sum(weights[name].numel() for name in frozen) <= _LEAST_SHARE * size:
         return None
     if is_inside_run(place := source["name"]):
         findings.decide(f"The run stores its frozen weights, as `runner rm` may delete {place}.")

@@ -17,6 +17,7 @@ from xxhash import xxh3_128
 from runner.common.tensors.containers import outline, parts_of
 from runner.common.tensors.devices import map_tensors
 from runner.common.tensors.memory_layout import as_integers, is_dense
+from runner.common.tensors.torch_compat import has_forward_hooks
 from runner.common.types import Batch, ModelOutput
 from runner.errors import ConfigError
 from runner.experiment.assembly.frozen_base import bit_sum
@@ -258,16 +259,9 @@ class Part:
             tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             _flatten([public, [each for each in tensors if not each.requires_grad]], own, helpers)
         hooked = (*self.around, *self.steps)
-        own += [has_hooks(module) for module in hooked if module is not self.owner]
+        own += [has_forward_hooks(module) for module in hooked if module is not self.owner]
         _flatten(helpers.values(), held, {})
         return own, held
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of the module runs forward hooks. No public API lists them."""
-    shared = nn.modules.module
-    for_all = shared._global_forward_hooks or shared._global_forward_pre_hooks
-    return bool(module._forward_hooks or module._forward_pre_hooks or for_all)
 
 
 def _flatten(values: Iterable[Batch], found: list[object], helpers: dict[int, Batch]) -> None:

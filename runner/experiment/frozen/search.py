@@ -14,9 +14,10 @@ from runner.common.signatures import signature
 from runner.common.tensors import rng
 from runner.common.tensors.devices import map_tensors
 from runner.common.tensors.digests import short_digest
+from runner.common.tensors.torch_compat import has_forward_hooks
 from runner.common.types import Batch, ModelOutput
 from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting, tensors_in
-from runner.experiment.frozen.part import Form, Part, Rows, Skipped, UnfitError, has_hooks, is_plain
+from runner.experiment.frozen.part import Form, Part, Rows, Skipped, UnfitError, is_plain
 from runner.tasks.batches import first_rows
 
 Run = Callable[[Batch], Tensor]
@@ -116,7 +117,7 @@ def first_fit(parts: list[Part], trained: set[Tensor], run: Run, batch: Batch) -
 
 
 def _examine(part: Part, trained: set[Tensor], run: Run, batch: Batch) -> None:
-    if any(has_hooks(m) for m in {*part.inside, *part.around, *part.steps} - {part.owner}):
+    if any(map(has_forward_hooks, {*part.inside, *part.around, *part.steps} - {part.owner})):
         raise UnfitError("it has forward hooks")
     if any(each.training and getattr(each, "track_running_stats", False) for each in part.inside):
         raise UnfitError("its batch norm is in training mode. Add it to `freeze`")

@@ -243,7 +243,7 @@ def test_a_variant_trains_predicts_and_exports(project, tiny, rows, train, predi
     words = (*tiny("llama", chat=True, max_position_embeddings=128), *DPO, *LORA)
     words += ("task._target_=ipo.IPO", "evaluators=[preference,text_match]", "hooks.log.every=1")
     assert "val/chrf" in train(*words, "trainer.steps=2", "task.ema=0.5").metrics
-    assert project.rows("run")[0]["train/loss"] == 25
+    assert next(row for row in project.rows("run") if row["step"])["train/loss"] == 25
 
     write("asked.jsonl", [{"prompt": row["chosen"][:-1]} for row in chats])
     texts = [
