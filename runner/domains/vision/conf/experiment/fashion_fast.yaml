@@ -35,6 +35,6 @@ scheduler:
   warmup: 0.05
   decay: 0.95
 trainer:
-  epochs: 14
+  epochs: 16
   precision: bf16
   channels_last: true
