@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from runner.common import findings
 from runner.common.tensors import torch_compat
-from runner.common.tensors.devices import PRECISIONS, autocast, map_tensors
+from runner.common.tensors.devices import PRECISIONS, autocast, map_tensors, to_device
 from runner.common.types import Batch
 from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import Scores
@@ -119,7 +119,7 @@ class Gradients:
                 self.backward(result.loss * (count / (1 if result.summed else estimate)), inputs)
             weighted = result.loss.detach().float() * count
             if isinstance(count, Tensor) or not count:  # A mean over nothing may be NaN.
-                is_empty = torch.as_tensor(count == 0, device=weighted.device)
+                is_empty = to_device(torch.as_tensor(count == 0), weighted.device)
                 weighted = weighted.masked_fill(is_empty, 0)
             sums.append(weighted)
             total = total + count
@@ -130,7 +130,7 @@ class Gradients:
             elif self._of_task and not self._of_task.isdisjoint(params):
                 # DDP's wrapper knows only the model.
                 self.average(param for param in params if param in self._of_task)
-            total = torch.as_tensor(total, dtype=loss_sum.dtype, device=loss_sum.device)
+            total = to_device(torch.as_tensor(total, dtype=loss_sum.dtype), loss_sum.device)
             loss_sum, total = ranks.all_reduce_sum(torch.stack([loss_sum, total]))
         divisor = total + (total == 0)
         correction = ranks.size if result.summed else estimate * ranks.size / divisor
