@@ -78,12 +78,17 @@ class Lean(Unwrapped):
 
     def _step_group(self, group: StateDict, params: Tensors, scaling: Scaling) -> None:
         grads: Tensors = [param.grad for param in params]  # type: ignore[misc]
+        if scaling and params[0].is_mps:  # Its kernels may ignore the loss scale, or refuse it.
+            if not _unscale(grads, scaling):
+                return
+            scaling = {}
         strides = list(map(Tensor.stride, params + grads))
         fitted = vars(self).setdefault("_fitted", {})  # The strides at each group's last check.
         if not (group["fused"] and fitted.get(id(params[0])) == strides):
             if not (group["fused"] and _can_fuse(params, grads)):
                 fitted.clear()
-                self._update_unfused(group, params, grads, scaling)
+                if _unscale(grads, scaling):
+                    self._update(group, params, grads, {}, fused=False)
                 return
             for param in params:
                 state = self.state.get(param, {})
@@ -94,16 +99,6 @@ class Lean(Unwrapped):
         self._update(group, params, grads, scaling, fused=True)
         torch.autograd.graph.increment_version(params)  # The kernels don't tell autograd.
 
-    def _update_unfused(
-        self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling
-    ) -> None:
-        if scaling and scaling["found_inf"].item():
-            return
-        if (scale := scaling.get("grad_scale")) is not None:
-            for grad in grads:
-                grad.div_(scale)
-        self._update(group, params, grads, {}, fused=False)
-
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
         vars(self).pop("_fitted", None)  # Loaded moments may have any layout.
@@ -112,6 +107,16 @@ class Lean(Unwrapped):
         self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling, fused: bool
     ) -> None:
         raise NotImplementedError
+
+
+def _unscale(grads: Tensors, scaling: Scaling) -> bool:
+    """Undo the loss scale, if any. Returns False if the gradients overflowed."""
+    if scaling and scaling["found_inf"].item():
+        return False
+    if (scale := scaling.get("grad_scale")) is not None:
+        for grad in grads:
+            grad.div_(scale)
+    return True
 
 
 def _can_fuse(params: Tensors, grads: Tensors) -> bool:
@@ -133,7 +138,7 @@ class Adam(Lean, torch.optim.Adam):
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
         )
-        counts, steps = self.step_counts(params[0], states)
+        counts, steps = self.step_counts(params[0], states, on_host=not fused)
         settings: StateDict = {name: group[name] for name in _ADAM_SETTINGS} | dict(scaling)
         settings["beta1"], settings["beta2"] = map(float, group["betas"])
         decoupled = group["decoupled_weight_decay"]
@@ -144,7 +149,9 @@ class Adam(Lean, torch.optim.Adam):
             if scaling:
                 counts.sub_(scaling["found_inf"])
         else:
-            settings |= {"fused": fused, "foreach": False, "decoupled_weight_decay": decoupled}
+            # With `fused=None`, torch chooses its foreach kernels on a GPU.
+            settings |= {"fused": fused or None, "decoupled_weight_decay": decoupled}
+            settings["has_complex"] = any(map(torch.is_complex, params))
             adam(params, grads, *moments, steps, **settings)
 
     def ensure_states(self, params: Tensors, moments: tuple[str, ...]) -> list[StateDict]:
@@ -158,16 +165,21 @@ class Adam(Lean, torch.optim.Adam):
                 state.update({name: torch.zeros_like(param) for name in moments})
         return states
 
-    def step_counts(self, first: Tensor, states: list[StateDict]) -> tuple[Tensor, Tensors]:
-        """One tensor of all the step counts, to raise them at once, and each one's view of it."""
-        steps = [state["step"] for state in states]
-        counts, views = vars(self).setdefault("_counts", {}).get(id(first), (None, ()))
+    def step_counts(
+        self, first: Tensor, states: list[StateDict], on_host: bool = False
+    ) -> tuple[Tensor, Tensors]:
+        """One tensor of all the step counts, to raise them at once, and each one's view of it.
+
+        An unfused update needs them `on_host`, or reading each would wait for the device.
+        """
+        steps, key = [state["step"] for state in states], (id(first), on_host)
+        counts, views = vars(self).setdefault("_counts", {}).get(key, (None, ()))
         if len(views) != len(steps) or not all(map(operator.is_, steps, views)):
-            counts = torch.stack([step.to(first.device) for step in steps])
+            counts = torch.stack([step.to("cpu" if on_host else first.device) for step in steps])
             steps = list(counts.unbind())
             for state, step in zip(states, steps, strict=True):
                 state["step"] = step
-            vars(self)["_counts"][id(first)] = counts, steps
+            vars(self)["_counts"][key] = counts, steps
         return counts, steps
 
 
@@ -218,7 +230,8 @@ def fastest(
     """The fused equivalent of an optimizer and its settings, where there is one."""
     params = [param for param in model.parameters() if param.requires_grad]
     kinds = {(type(param), param.device.type, param.dtype, param.layout) for param in params}
-    plain = {(nn.Parameter, d, t, torch.strided) for d in ("cpu", "cuda") for t in _FUSED_DTYPES}
+    devices = {param.device.type for param in params} - {"meta"}  # Every real one has the kernels.
+    plain = {(nn.Parameter, d, t, torch.strided) for d in devices for t in _FUSED_DTYPES}
     if not (
         factory in _LEAN
         and len(kinds) == 1

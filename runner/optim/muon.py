@@ -6,7 +6,6 @@ from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from runner.common import arguments
 from runner.common.types import StateDict
@@ -87,23 +86,6 @@ class MuonWithAdamW(Muon):
     dtype, may_fuse = torch.bfloat16, False
     cycles_momentum = False
     """Tells `OneCycle` to schedule only the learning rate."""
-
-    def _update_unfused(
-        self, group: StateDict, params: Tensors, grads: Tensors, scaling: Scaling
-    ) -> None:
-        """As in torch, the counts are on the CPU, and a GPU gets the foreach kernels."""
-        kept = self.moments[: 2 + group["amsgrad"]]
-        states = self.ensure_states(params, kept)
-        for state in states:
-            state["step"] = state["step"].cpu()
-        means, squares, largest, steps = (
-            [state[name] for state in states if name in state] for name in (*self.moments, "step")
-        )
-        names = ("lr", "weight_decay", "eps", "amsgrad", "maximize")
-        settings = {name: group[name] for name in names}
-        settings["beta1"], settings["beta2"] = group["betas"]
-        settings["has_complex"] = any(map(torch.is_complex, params))
-        adamw(params, grads, means, squares, largest, steps, **settings)
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
