@@ -27,10 +27,12 @@ def untouched(model: nn.Module, *others: object, large_frozen: bool = True) -> I
     That covers parameters, gradients, buffers, modes, hooks and plain attributes, the global
     random generators and torch's global flags. Lazy modules are uninitialised again. `others`,
     such as a batch, are put back too. Inside, compiled code runs eagerly; the model's mode and
-    the grad mode are the caller's to choose. One copy of the model's tensors is held meanwhile.
-    With `large_frozen=False`, large frozen parameters are neither copied nor restored.
+    the grad mode are the caller's to choose. One copy of the model's tensors is held meanwhile,
+    on the host. With `large_frozen=False`, large frozen parameters are neither copied nor restored.
     """
-    frozen = [] if large_frozen else [p for p in model.parameters() if not p.requires_grad]
+    frozen = set() if large_frozen else {p for p in model.parameters() if not p.requires_grad}
+    # An embedding with `max_norm` rescales its rows in place, even if they are frozen.
+    frozen -= {getattr(m, "weight", None) for m in model.modules() if vars(m).get("max_norm")}
     with Snapshot(left_out=[p for p in frozen if p.numel() > _LARGE]) as snapshot:
         snapshot.enter_context(fork_rng())
         keep_flag, mha, cuda = snapshot.keep_flag, torch.backends.mha, torch.backends.cuda
@@ -129,7 +131,7 @@ class Snapshot(ExitStack):
             self.callback(setattr, tensor.memory, "content", tensor.memory.content)
         elif tensor.layout == torch.strided:
             # Writes through `.data` bump no version counter, so only a copy can tell.
-            self.callback(_restore_values, tensor, tensor.data, tensor.detach().clone())
+            self.callback(_restore_values, tensor, tensor.data, _backup(tensor.detach()))
         elif not tensor.is_inference():
             self.callback(_restore_sparse, tensor, tensor.detach().clone())
         if not tensor.is_leaf:
@@ -169,8 +171,15 @@ def _restore_members(group: list[T] | deque[T] | set[T], members: list[T]) -> No
         (group.update if isinstance(group, set) else group.extend)(members)
 
 
+def _backup(values: Tensor) -> Tensor:
+    """A copy. A large one is kept on the host, as the model may nearly fill its device."""
+    is_large = type(values) is Tensor and values.numel() > _LARGE
+    return values.to("cpu", copy=True) if is_large else values.clone()
+
+
 def _restore_values(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        values = values if values.device == memory.device else values.to(memory.device)
         if _placement(tensor) != _placement(memory):
             tensor.data = memory
         if not torch.equal(memory, values):  # Unchanged memory may be read-only.

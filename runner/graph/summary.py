@@ -275,7 +275,9 @@ def _samples(model: nn.Module, inputs: list[object]) -> int:
 def _summarize(
     model: nn.Module, forward: Callable[[], object], samples: int, gradients: bool
 ) -> Graph:
-    with untouched(model), Snapshot() as inputs, warnings.catch_warnings():
+    # A frozen base on a GPU may be larger than the host's free memory.
+    restoring = untouched(model, large_frozen=all(each.is_cpu for each in model.parameters()))
+    with restoring, Snapshot() as inputs, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Training repeats the warnings that apply to it.
         torch.set_grad_enabled(gradients)
         torch.backends.mha.set_fastpath_enabled(False)  # The fast path hides a layer's steps.

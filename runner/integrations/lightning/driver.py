@@ -94,7 +94,7 @@ class Driver:
         if self.hears("setup"):
             held = dict(module.named_children()) | dict(module.named_parameters(recurse=False))
             state = module.state_dict().items()
-            weights = {name: value.clone() for name, value in state if isinstance(value, Tensor)}
+            weights = {k: v.to("cpu", copy=True) for k, v in state if isinstance(v, Tensor)}
             self.emit("setup", stage=stage)
             for name, part in held.items():
                 setattr(module, name, part)
