@@ -208,6 +208,9 @@ class Group(Ranks):
         return cast(T, _Message.unpack(packed))
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
+        if values.is_sparse:  # NCCL can't sum these.
+            dist.all_reduce(on_host := values.cpu(), group=self.channels.control)
+            return on_host.to(values.device)
         dist.all_reduce(values)
         return values
 

@@ -113,6 +113,8 @@ class Replicated(Group):
             if searches := bool(self._searches) or any(map(_needs_search, model.modules())):
                 _silence_unused_parameters_warning()
             self._wrapper = _Wrapper(model, searches)
+            if any(map(_is_sparse, model.modules())):
+                self._wrapper.ddp.register_comm_hook(self, _average_bucket)
         return self._wrapper
 
     def forward(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> Tensor:
@@ -159,9 +161,23 @@ class Replicated(Group):
                 grad.copy_(mean.view(grad.shape))
 
 
+def _average_bucket(ranks: Group, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP's own averaging, except that a sparse gradient doesn't go through NCCL."""
+    if not (grads := bucket.buffer()).is_sparse:
+        summing = dist.all_reduce(grads.mul_(1 / ranks.size), async_op=True).get_future()
+        return cast("torch.futures.Future[Tensor]", summing.then(lambda done: done.value()[0]))
+    mean = torch.futures.Future[Tensor]()
+    mean.set_result(ranks.all_reduce_sum(grads / ranks.size))
+    return mean
+
+
+def _is_sparse(module: nn.Module) -> bool:
+    return getattr(module, "sparse", False) is True
+
+
 def _needs_search(module: nn.Module) -> bool:
     """Whether `finish` won't do: it has no sparse zeros, and would upset SyncBatchNorm."""
-    return getattr(module, "sparse", False) is True or isinstance(module, nn.SyncBatchNorm)
+    return _is_sparse(module) or isinstance(module, nn.SyncBatchNorm)
 
 
 def _silence_unused_parameters_warning() -> None:
