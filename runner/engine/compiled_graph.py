@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from runner.common.tensors.torch_compat import fused_kernels
 from runner.common.types import StateDict
+from runner.common.words import error_line
+from runner.errors import warn
 from runner.optim import fused
 
 Tensors = Sequence[Tensor]
@@ -58,9 +60,14 @@ class TrainingGraph:
         self._sizes = list(map(len, own))
         examples = [*inputs, *(tensor for part in own for tensor in part)]
         with torch.no_grad():
-            self._run: Compiled = compiled_graph(traced(self._whole_step, examples), examples)
-        if all(each.is_cuda for each in examples):
-            self._run = CudaGraph(self._run)
+            graph = traced(self._whole_step, examples)
+            uses_host = _uses_host(graph)  # Compiling may change the graph.
+            self._run: Compiled = compiled_graph(graph, examples)
+        if hasattr(torch.get_device_module(device := self._weights[0].device), "CUDAGraph"):
+            if uses_host:  # A replay would skip that work, and so repeat its random draws.
+                _warn_of_no_graph("it uses a tensor on the CPU. Make each with `device=`")
+            else:
+                self._run = CudaGraph(self._run, device)
 
     def _find_gradients(self, *inputs: Tensor) -> list[Tensor]:
         """Returns the gradients, and then the graph's own outputs."""
@@ -125,16 +132,25 @@ def compiled_graph(graph: GraphModule, inputs: Tensors) -> Compiled:
     return cast(Compiled, compile(graph, list(inputs), options))
 
 
+def _uses_host(graph: GraphModule) -> bool:
+    values = (node.meta.get("val") for node in graph.graph.nodes if node.users)
+    return any(isinstance(value, Tensor) and value.is_cpu for value in values)
+
+
+def _warn_of_no_graph(reason: str) -> None:
+    warn(f"The compiled step runs without a CUDA graph, as {reason}.")
+
+
 class CudaGraph:
     """Compiled code as a CUDA graph, which launches all its kernels in one call.
 
     The first call warms the kernels up, and the second is recorded. An input that was the same in
     both, such as a weight, is used in place. The others are copied into the graph's own memory,
-    and back again.
+    and back again. If recording fails, the compiled code is called as it is, with the same result.
     """
 
-    def __init__(self, run: Compiled) -> None:
-        self._run = run
+    def __init__(self, run: Compiled, device: torch.device) -> None:
+        self._run, self._cuda, self._has_failed = run, torch.get_device_module(device), False
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: Tensors = ()
         self._outputs: Tensors = ()
@@ -142,14 +158,15 @@ class CudaGraph:
         """The address of each input that is used in place."""
 
     def __call__(self, *inputs: Tensor) -> Tensors:
-        if not self._inputs:
+        if self._has_failed or not self._inputs:
             self._inputs = inputs
             return self._run(*inputs)
         if self._graph is None:
             self._record(inputs, {n for n, each in enumerate(inputs) if each is self._inputs[n]})
         elif moved := {n for n, at in self._addresses.items() if inputs[n].data_ptr() != at}:
             self._record(inputs, self._addresses.keys() - moved)
-        assert self._graph is not None
+        if self._graph is None:
+            return self._run(*inputs)
         copied = [
             (self._inputs[n], each) for n, each in enumerate(inputs) if n not in self._addresses
         ]
@@ -166,10 +183,17 @@ class CudaGraph:
         self._inputs = [
             each if n in staying else each.detach().clone() for n, each in enumerate(inputs)
         ]
-        self._graph = torch.cuda.CUDAGraph()
-        # Other threads, which load batches or save weights, may use the device meanwhile.
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._outputs = self._run(*self._inputs)
+        self._graph, self._outputs, cuda = None, (), self._cuda
+        graph, stream = cuda.CUDAGraph(), cuda.current_stream()
+        try:
+            # Other threads, which load batches or save weights, may use the device meanwhile.
+            with cuda.graph(graph, capture_error_mode="thread_local"):
+                outputs = self._run(*self._inputs)
+            self._graph, self._outputs = graph, outputs
+        except RuntimeError as error:  # No kernel has run, so the step can start again.
+            cuda.set_stream(stream)  # torch stays on the stream of a capture that failed.
+            self._has_failed = True
+            _warn_of_no_graph(f"recording one failed ({error_line(error.__context__ or error)})")
 
 
 def structure_of(optimizer: Optimizer) -> list[list[int]] | None:

@@ -180,7 +180,7 @@ def compiled_step(parts: StepParts) -> CompiledStep | None:
         obstacle = "it is for one process"
     elif parts.precision == "fp16":
         obstacle = "fp16 needs a loss scaler; use bf16"
-    elif parts.device.type not in ("cpu", "cuda"):
+    elif parts.device.type == "mps":
         obstacle = "it is for a CPU or CUDA"
     elif any(each.needs_closure for each in parts.optimizers.values()):
         obstacle = "the optimizer needs a closure"
