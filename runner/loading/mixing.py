@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from runner.common.tensors import rng
-from runner.common.tensors.devices import map_tensors
+from runner.common.tensors.devices import map_tensors, to_device
 from runner.errors import DataError
 from runner.loading.base import LoadOptions, MicroBatch
 from runner.tasks.batches import MixedBatch, unpack
@@ -54,7 +54,8 @@ def _rows_before(fields: list[Tensor], rows: int, options: LoadOptions) -> list[
     own, before = [n for n, (_, rank) in enumerate(order) if rank == ranks.rank], []
     for field in fields:
         whole = field.new_zeros(len(order), *field.shape[1:])
-        whole[own] = field[:rows]
+        places = to_device(torch.tensor(own, dtype=torch.int64), field.device)
+        whole[places] = field[:rows]
         whole = ranks.all_reduce_sum(whole)
-        before.append(whole[[n - 1 for n in own]] if rows else field.clone())
+        before.append(whole[places - 1] if rows else field.clone())
     return before

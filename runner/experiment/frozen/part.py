@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from xxhash import xxh3_128
 
 from runner.common.tensors.containers import outline, parts_of
-from runner.common.tensors.devices import map_tensors
+from runner.common.tensors.devices import map_tensors, to_device
 from runner.common.tensors.memory_layout import as_integers, is_dense
 from runner.common.tensors.torch_compat import has_forward_hooks
 from runner.common.types import Batch, ModelOutput
@@ -193,7 +193,7 @@ class Part:
     def serve(self, forward: Forward, call: Call, rows: Rows, values: list[Tensor]) -> ModelOutput:
         """The owner's output, given the tensors at the cut. After `UnfitError`, it may run anew."""
         remaining = iter(values)
-        value = map_tensors(self.kept.empty, lambda like: next(remaining).to(like.device))
+        value = map_tensors(self.kept.empty, lambda like: to_device(next(remaining), like.device))
 
         def visit(number: int, inner: Forward, given: Call) -> ModelOutput:
             if number == len(self.steps) - 1:
@@ -204,7 +204,7 @@ class Part:
                 return inner(value, *given[0][1:], **given[1]) if self.cuts_before else value
             if (form := self.forms[number]) is None:
                 return inner(*given[0], **given[1])
-            nans = ((torch.tensor(torch.nan).to(like), shape) for shape, like in form.sized(rows))
+            nans = ((_nan_like(like), shape) for shape, like in form.sized(rows))
             made = (nan.as_subclass(Skipped).expand(shape) for nan, shape in nans)
             return map_tensors(form.empty, lambda _: next(made))
 
@@ -261,7 +261,18 @@ class Part:
         hooked = (*self.around, *self.steps)
         own += [has_forward_hooks(module) for module in hooked if module is not self.owner]
         _flatten(helpers.values(), held, {})
-        return own, held
+        return _read(own), _read(held)
+
+
+def _nan_like(like: Tensor) -> Tensor:
+    return like.new_full((), torch.nan if like.is_floating_point() else 1)
+
+
+def _read(values: list[object]) -> list[object]:
+    """`values` with numbers in place of the sums on a device, for which it waits only once."""
+    sums = [each for each in values if isinstance(each, Tensor)]
+    numbers = iter(torch.stack(sums).tolist() if sums else ())
+    return [next(numbers) if isinstance(each, Tensor) else each for each in values]
 
 
 def _flatten(values: Iterable[Batch], found: list[object], helpers: dict[int, Batch]) -> None:
@@ -281,9 +292,11 @@ def _flatten(values: Iterable[Batch], found: list[object], helpers: dict[int, Ba
                 helpers[id(value)] = vars(value)
 
 
-def _checksum(tensor: Tensor) -> int:
+def _checksum(tensor: Tensor) -> int | Tensor:
     """A write through `.data` moves no version counter, so only the values can tell."""
-    if not (tensor.is_cpu and is_dense(tensor)):
+    if not tensor.is_cpu:
+        return as_integers(tensor).sum()
+    if not is_dense(tensor):
         return bit_sum(tensor)
     memory = as_integers(tensor).as_strided((tensor.numel(),), (1,))
     return xxh3_128(memory.numpy().data).intdigest()
