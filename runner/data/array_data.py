@@ -97,6 +97,14 @@ class ArrayData(Dataset[Sample]):
             values[0] = self.transform(values[0])
         return self.pack(values)
 
+    def begin(self, indices: Tensor, noise: Tensor | None) -> Batch:
+        """With `stays_on_host`, the part of `take` that a worker can do: all, without `noise`."""
+        return self.take(indices, noise)
+
+    def finish(self, begun: Batch, noise: Tensor) -> Batch:
+        """The rest of `take`, on the device."""
+        return begun
+
     def check_files(self) -> None:
         if self._files is None:
             self._files = files_behind(self.fields)

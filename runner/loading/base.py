@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from runner.common.tensors.containers import map_parts, moves_itself, parts_of
-from runner.common.tensors.devices import to_device
+from runner.common.tensors.devices import has_streams, pinned, to_device
+from runner.common.tensors.memory_layout import is_strided
 from runner.common.types import Batch, Data, Sample, StateDict
 from runner.distributed.ranks import Ranks
 from runner.errors import ConfigError, DataError
@@ -59,6 +60,8 @@ class LoadOptions:
     """Whether a DataLoader's batch size is that of each process, and not their total."""
     seeding: Literal["batch", "sample"] = "batch"
     """What the global generators are seeded for, as a map-style data set is read."""
+    adds_workers: bool = False
+    """Whether workers may take over from this process, where that is faster and changes nothing."""
 
     def __post_init__(self) -> None:
         if type(self.batch_size) is not int or self.batch_size < 1:
@@ -189,11 +192,14 @@ def own_micro_batch(batch: Batch, rows: int, number: int, ranks: Ranks) -> Micro
         return batch, rows if number % ranks.size == ranks.rank else 0
 
 
-def on_device(batches: Iterator[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
+def on_device(batches: Iterator[MicroBatch], options: LoadOptions) -> Iterator[MicroBatch]:
     """The batches, each moved to the device as it is asked for."""
+    device = options.device
+    if has_streams(options.compute_device):
+        batches = ((pinned(batch), rows) for batch, rows in batches)
     if device.type == "cpu":
         return batches
-    if device.type == "cuda":
+    if has_streams(device):
         return _copied_in_background(batches, device)
     return ((to_device(batch, device), rows) for batch, rows in batches)
 
@@ -202,17 +208,18 @@ def _copied_in_background(
     batches: Iterator[MicroBatch], device: torch.device
 ) -> Iterator[MicroBatch]:
     """Copy from pinned memory on a side stream, while the device still works on the last step."""
-    copying = torch.cuda.Stream(device)
+    cuda = torch.get_device_module(device)
+    copying = cuda.Stream(device)
 
     def send(tensor: Tensor) -> Tensor:
-        if tensor.is_cuda or tensor.layout != torch.strided:
+        if not (tensor.is_cpu and is_strided(tensor)):
             return tensor.to(device)
-        with torch.cuda.stream(copying):
-            sent = tensor.pin_memory().to(device, non_blocking=True)
-        sent.record_stream(torch.cuda.current_stream(device))
+        with cuda.stream(copying):
+            sent = tensor.to(device, non_blocking=True)
+        sent.record_stream(cuda.current_stream(device))
         return sent
 
     for batch, rows in batches:
         sent = to_device(batch, device, send)
-        torch.cuda.current_stream(device).wait_stream(copying)
+        cuda.current_stream(device).wait_stream(copying)
         yield sent, rows

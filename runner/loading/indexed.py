@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,12 +15,19 @@ from runner.common import findings
 from runner.common.tensors import rng
 from runner.common.tensors.devices import to_device
 from runner.common.tensors.torch_compat import stop_workers
-from runner.common.types import Data, StateDict
-from runner.data.array_data import ArrayData, as_arrays
+from runner.common.types import Batch, Data, StateDict
+from runner.data.array_data import as_arrays
 from runner.data.leaks import split_mix
 from runner.errors import DataError
+from runner.loading.added_workers import AddedWorkers
 from runner.loading.base import Loader, LoadOptions, MicroBatch, Steps, on_device, own_part
-from runner.loading.dataset_state import SampleSeeding, held_generators, position_of_dataset, reseed
+from runner.loading.dataset_state import (
+    SampleSeeding,
+    held_generators,
+    position_of_dataset,
+    reseed,
+    unwrapped,
+)
 from runner.loading.workers import start_workers, worker_pool
 
 Request = tuple[int, list[int], int]
@@ -98,6 +105,7 @@ class ArrayLoader(IndexedLoader):
 
     def __init__(self, dataset: Data, options: LoadOptions) -> None:
         super().__init__(dataset, options)
+        self._added = AddedWorkers(options)
         self._place_arrays()
 
     def _place_arrays(self) -> None:
@@ -117,17 +125,31 @@ class ArrayLoader(IndexedLoader):
         self._start_epoch(epoch, start)
         if self.options.may_change and self.data is not self.dataset:
             self._place_arrays()
-        if self.options.workers and self.data.stays_on_host:
-            return on_device(self._from_workers(epoch, start), self.options.device)
+        options = self.options
+        if self.data.stays_on_host and (options.workers or options.device.type != "cpu"):
+            return self._from_host(epoch, start)
         batches = self._gather(epoch, start)
-        return batches if self._resident else on_device(batches, self.options.device)
+        return batches if self._resident else on_device(batches, options)
 
-    def _from_workers(self, epoch: int, start: int) -> Iterator[MicroBatch]:
-        parts = list(self.own_indices(self.order(epoch), start))
-        taker = _Taker(self.data, parts, self._noise(epoch))
-        loading = start_workers(worker_pool(taker, self.options, range(len(parts))))
+    def _from_host(self, epoch: int, start: int) -> Iterator[MicroBatch]:
+        """Batches that start on the host, perhaps in workers, and that a GPU finishes."""
+        options, noise = self.options, self._noise(epoch)
+        parts, is_cpu = (
+            list(self.own_indices(self.order(epoch), start)),
+            options.device.type == "cpu",
+        )
+        taker = _Taker(self.data.take if is_cpu else self.data.begin, parts, noise)
+        numbers = range(len(parts))
+        if options.workers:
+            loading = start_workers(worker_pool(taker, options, numbers))
+        else:
+            loading = self._added.load(taker, iter(numbers), len(parts))
         try:
-            yield from loading
+            for (indices, _), (batch, rows) in zip(parts, on_device(loading, options), strict=True):
+                if is_cpu or noise is None:
+                    yield batch, rows
+                else:
+                    yield self._served.finish(batch, noise[indices]), rows
         finally:
             stop_workers(loading)
 
@@ -173,6 +195,9 @@ class DatasetLoader(IndexedLoader):
         super().__init__(dataset, options)
         self._fetcher = _Fetcher(dataset, options)
         self._requests = _Requests()
+        # A data set with a state dict says that it has state, which workers would keep from us.
+        alone = replace(options, adds_workers=False) if self._position.owners else options
+        self._added = AddedWorkers(alone, unwrapped(dataset), options.collate)
         self._pool: DataLoader[MicroBatch] | None = None
         self._loading: Iterator[MicroBatch] | None = None
 
@@ -181,14 +206,15 @@ class DatasetLoader(IndexedLoader):
         order = self._lazy_order(epoch) or self.order(epoch).numpy()  # NumPy slices faster.
         requests = ((epoch, own.tolist(), rows) for own, rows in self.own_indices(order, start))
         if not self.options.workers:
-            return on_device(map(self._fetch_here, requests), self.options.device)
+            batches = self._added.load(self._fetcher, requests, self.batches - start)
+            return on_device(batches, self.options)
         self._requests.pending = requests
         if self._pool is None:
             self._pool = worker_pool(self._fetcher, self.options, self._requests)
         if not self._pool.persistent_workers:
             stop_workers(self._loading)
         self._loading = start_workers(self._pool)
-        return on_device(self._loading, self.options.device)
+        return on_device(self._loading, self.options)
 
     def _lazy_order(self, epoch: int) -> LazyOrder | None:
         """The epoch's order, if the data set `shuffles_lazily`: it has too many rows to list."""
@@ -197,14 +223,10 @@ class DatasetLoader(IndexedLoader):
         seed = rng.derive_seed(self.options.seed, "order", epoch)
         return LazyOrder(self.rows, seed if self.options.shuffle else None)
 
-    def _fetch_here(self, request: Request) -> MicroBatch:
-        with rng.fork_rng():
-            return self._fetcher[request]
-
     def sample(self) -> MicroBatch:
         indices = list(range(min(self.rows, self.options.batch_size)))
-        with self.keeping_position():
-            batch, rows = self._fetch_here((0, indices, len(indices)))
+        with self.keeping_position(), rng.fork_rng():
+            batch, rows = self._fetcher[0, indices, len(indices)]
         return to_device(batch, self.options.device), rows
 
     def close(self) -> None:
@@ -300,13 +322,13 @@ class _Fetcher(Dataset[MicroBatch]):
 class _Taker(Dataset[MicroBatch]):
     """An epoch's batches of arrays, for workers to augment."""
 
-    data: ArrayData
+    take: Callable[[Tensor, Tensor | None], Batch]
     parts: list[tuple[Tensor, int]]
     noise: Tensor | None
 
     def __getitem__(self, number: int) -> MicroBatch:
         indices, rows = self.parts[number]
-        return self.data.take(indices, None if self.noise is None else self.noise[indices]), rows
+        return self.take(indices, None if self.noise is None else self.noise[indices]), rows
 
 
 class _Requests:

@@ -45,7 +45,7 @@ class Streamed(Loader):
         self._end_pass()
         self._reading = self._read(epoch, start)
         remaining = islice(self._reading, self.limit and self.limit - start)
-        return on_device(remaining, self.options.device)
+        return on_device(remaining, self.options)
 
     def steps(self, epoch: int, start: int, accumulate: int) -> Steps:
         """Each step's batches. Reads one step ahead, to learn which step ends the epoch."""

@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from multiprocessing.context import BaseContext
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from runner.common.processes.forks import safe_forks
 from runner.common.processes.settings import start_loader_worker
 from runner.common.processes.signals import signals_held
+from runner.common.tensors.devices import has_streams, pinned
 from runner.common.types import Sample
 from runner.errors import DataError
 from runner.loading.base import LoadOptions
@@ -34,7 +36,7 @@ def worker_pool(
     batches: Dataset[T], options: LoadOptions, requests: Iterable[object] | None = None
 ) -> DataLoader[T]:
     """Workers for a data set whose items are whole batches. `requests` are its indices."""
-    users = options.replaces
+    users, pins = options.replaces, has_streams(options.compute_device)
     # Workers that stay alive have a copy of the data set as it was when they started.
     may_stay = getattr(users, "persistent_workers", not options.may_change)
     return DataLoader(
@@ -44,10 +46,10 @@ def worker_pool(
         persistent_workers=requests is not None and may_stay,
         timeout=getattr(users, "timeout", 0),
         prefetch_factor=getattr(users, "prefetch_factor", None),
-        multiprocessing_context=getattr(users, "multiprocessing_context", None) or _usual_context(),
-        collate_fn=_unchanged,
+        multiprocessing_context=getattr(users, "multiprocessing_context", None) or usual_context(),
+        collate_fn=_ToPin if pins else _unchanged,
         num_workers=options.workers,
-        pin_memory=options.device.type == "cuda",
+        pin_memory=pins,
         worker_init_fn=partial(start_loader_worker, os.getpid(), None),
         generator=torch.Generator(),  # By default the loader draws from the training stream.
     )
@@ -82,14 +84,14 @@ def managed_workers(loader: DataLoader[Sample]) -> Iterator[None]:
         yield
         return
     loader.worker_init_fn = partial(start_loader_worker, os.getpid(), own)
-    loader.multiprocessing_context = context or _usual_context()
+    loader.multiprocessing_context = context or usual_context()
     try:
         yield
     finally:
         loader.worker_init_fn, loader.multiprocessing_context = own, context
 
 
-def _usual_context() -> BaseContext | None:
+def usual_context() -> BaseContext | None:
     """Fork on Linux, also from Python 3.14 on, unless the user chose another start method."""
     chosen = multiprocessing.get_start_method(allow_none=True)
     # Python's own default reads as chosen once any library has made a lock.
@@ -136,6 +138,16 @@ def _defined_in_script(value: object) -> str | None:
     with suppress(Exception), Path(os.devnull).open("wb") as nowhere:  # The loader reports errors.
         Finder(nowhere).dump(value)
     return next(iter(found), None)
+
+
+@dataclass
+class _ToPin:
+    """Has a DataLoader's thread pin an item with `pinned`, as its own way can fail."""
+
+    item: object
+
+    def pin_memory(self) -> object:
+        return pinned(self.item)
 
 
 def _unchanged(item: T) -> T:

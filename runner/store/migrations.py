@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-DEFAULTS = 5
+DEFAULTS = 6
 """The edition of the built-in defaults. run.json and sweep.json record it."""
 
 
@@ -76,6 +76,8 @@ _OLD_DEFAULTS = (
     OldDefault(3, "model.pad_id", None, _HF),
     OldDefault(3, "evaluators.text_match.tokenize", "13a", "runner.evaluators.TextMatch"),
     OldDefault(4, "trainer.cache_frozen", False),
+    OldDefault(5, "trainer.tf32", False),
+    OldDefault(5, "loader.workers", 0),
 )
 """The defaults that changed, oldest first. A key's first value is also what omitting it meant."""
 

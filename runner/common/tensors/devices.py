@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import cache, partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from runner.common.processes.settings import usable_cores
 from runner.common.signatures import signature
 from runner.common.tensors.containers import map_parts, moves_itself
+from runner.common.tensors.memory_layout import is_dense, is_strided
 from runner.common.types import Batch
 from runner.errors import ConfigError
 
+T = TypeVar("T")
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # Below this many multiply-accumulates a batch, waking a second thread costs more than it saves.
@@ -24,6 +27,7 @@ _REUSE_WEIGHTS = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 """Layers that apply each weight at many positions."""
+_undo_tf32 = ExitStack()
 
 
 def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> torch.device:
@@ -54,6 +58,28 @@ def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> tor
     if device.type == "cuda":
         torch.cuda.set_device(index)
     return torch.device(device.type, index)
+
+
+def set_tf32(wanted: bool | None) -> None:
+    """Switch TF32 for the process. None leaves it as torch or the user had it before any run."""
+    _undo_tf32.close()
+    if wanted is None:
+        return
+    cudnn = torch.backends.cudnn, "allow_tf32"
+    precision = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    _set_until_next_run(*precision, "high" if wanted else "highest")
+    _set_until_next_run(partial(getattr, *cudnn), partial(setattr, *cudnn), wanted)
+
+
+def _set_until_next_run(read: Callable[[], T], write: Callable[[T], object], value: T) -> None:
+    def undo(before: T) -> None:
+        with suppress(RuntimeError):
+            if read() == value:  # Otherwise the user has set it since.
+                write(before)
+
+    with suppress(RuntimeError):  # torch refuses to read these once `fp32_precision` has been set.
+        _undo_tf32.callback(undo, read())
+    write(value)
 
 
 def choose_threads(model: nn.Module, rows: int, features: int, processes: int = 1) -> int:
@@ -113,6 +139,24 @@ def to_device(
         moved = batch.to(device) if waits else batch.to(device, non_blocking=True)
         return batch if moved is None else moved
     return map_parts(batch, lambda part: to_device(part, device, send))
+
+
+def has_streams(device: torch.device) -> bool:
+    """Whether the device copies from pinned memory while it computes, as CUDA does."""
+    return device.type != "cpu" and hasattr(torch.get_device_module(device), "Stream")
+
+
+def pinned(batch: Batch) -> Batch:
+    """The batch in pinned memory. That only gains speed, so what can't be pinned stays as it is."""
+    if isinstance(batch, Tensor):
+        if not (batch.is_cpu and is_strided(batch)):
+            return batch
+        # Pinning keeps the strides, so it refuses an expanded tensor, and pads a slice.
+        batch = batch if is_dense(batch) else batch.clone()
+    if hasattr(type(batch), "pin_memory"):
+        with suppress(RuntimeError):
+            return batch.pin_memory()
+    return map_parts(batch, pinned)
 
 
 @cache

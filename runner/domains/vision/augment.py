@@ -95,11 +95,15 @@ class AugmentedImages(ArrayData):
         return moved
 
     def take(self, indices: Tensor, noise: Tensor | None = None) -> Batch:
-        if noise is None:
-            return super().take(indices)
-        seeds = (noise.numpy()[:, :2] * 2**24).astype(np.uint64) @ np.array([2**24, 1], np.uint64)
+        begun = self.begin(indices, noise)
+        return begun if noise is None else self.finish(to_device(begun, self.device), noise)
+
+    def begin(self, indices: Tensor, noise: Tensor | None) -> Batch:
         self.check_files()
-        images, targets = to_device(self._each_alone(indices, seeds), self.device)
+        return super().take(indices) if noise is None else self._each_alone(indices, _seeds(noise))
+
+    def finish(self, begun: Batch, noise: Tensor) -> Batch:
+        (images, targets), seeds = begun, _seeds(noise)
         if isinstance(shift := self.augment, CropAndFlip) and shift.crop:
             images = shift(images, to_device(noise, self.device))
         if "flip" in self.steps:
@@ -167,6 +171,10 @@ class AugmentedImages(ArrayData):
         y = torch.arange(height, device=self.device)[:, None]
         x = torch.arange(width, device=self.device)
         return ((top <= y) & (y < bottom)) & ((left <= x) & (x < right))
+
+
+def _seeds(noise: Tensor) -> np.ndarray:
+    return (noise.numpy()[:, :2] * 2**24).astype(np.uint64) @ np.array([2**24, 1], np.uint64)
 
 
 def random_boxes(

@@ -35,10 +35,20 @@ class ChannelsLast(ModelTransform[bool]):
         if context.ranks.sharded or not any(isinstance(m, nn.Conv2d) for m in model.modules()):
             return False
         if setting == "auto" and stored is None and context.data is not None:
-            return _convert_if_harmless(context, context.data.sample)
+            return _may_gain(context) and _convert_if_harmless(context, context.data.sample)
         if is_wanted := bool(stored if setting == "auto" else setting):
             _convert(model)
         return is_wanted
+
+
+def _may_gain(context: ModelContext) -> bool:
+    """On a GPU, only tensor cores gain from channels-last. In true float32 it is slower."""
+    if (device := context.device).type == "cpu":
+        return True
+    has_tf32 = getattr(torch.get_device_module(device), "is_tf32_supported", None)
+    if context.config.settings.trainer.precision != "fp32":
+        return has_tf32 is not None
+    return bool(has_tf32 and has_tf32() and torch.backends.cudnn.conv.fp32_precision == "tf32")
 
 
 def _convert(model: nn.Module) -> None:

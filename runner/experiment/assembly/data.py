@@ -33,6 +33,7 @@ from runner.loading.choose import first_batches
 from runner.loading.leak_checks import check_held_out, inputs_if_copied
 from runner.loading.samples import read_labels, regrouped, remember_labels
 from runner.store.migrations import loads_test_early, readers_as_in
+from runner.tasks import Task
 from runner.tasks.inspection import stratifies
 
 SplitRows = dict[str, np.ndarray]
@@ -124,7 +125,7 @@ def make_loaders(
         settings.batch_size,
         settings.shuffle,
         settings.drop_last,
-        settings.workers,
+        0 if settings.workers == "auto" else settings.workers,
         collate,
         config.settings.seed,
         device=device,
@@ -134,6 +135,9 @@ def make_loaders(
         per_process=config.settings.trainer.batch_per_process,
         seeding=settings.seeding,
     )
+    if device.type != "cpu" and settings.workers == "auto":
+        # A task's own hooks, such as Lightning's, may change the data between steps.
+        training = replace(training, adds_workers=task_class(config).own_hooks is Task.own_hooks)
     if device.type != "cpu" and getattr(task_class(config), "moves_batches", lambda _: False)(
         config
     ):
@@ -217,7 +221,7 @@ def _check_settings(splits: Splits, config: Config) -> None:
     if splits.made_by is not None and isinstance(splits.train, DataLoader):
         usual = LoadOptions()
         for name in ("batch_size", "shuffle", "drop_last", "workers", "collate"):
-            known = (getattr(usual, name), getattr(splits.train, name, None))
+            known = ("auto", getattr(usual, name), getattr(splits.train, name, None))
             if getattr(settings, name) not in known:
                 findings.fail(
                     "unused_setting",

@@ -15,7 +15,7 @@ from runner.common import plugins
 from runner.common.counter import Counter
 from runner.common.processes.settings import reuse_freed_memory
 from runner.common.tensors import rng
-from runner.common.tensors.devices import choose_device, choose_threads
+from runner.common.tensors.devices import choose_device, choose_threads, set_tf32
 from runner.common.tensors.torch_compat import versioned
 from runner.config import Config
 from runner.config.instantiate import Builder
@@ -100,9 +100,8 @@ def set_up_device(config: Config, ranks: Ranks) -> torch.device:
     device = choose_device(config.settings.trainer.device, ranks.local_rank)
     if (threads := config.settings.trainer.threads) != "auto":
         torch.set_num_threads(threads)
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if config.settings.trainer.tf32 else "highest")
-        torch.backends.cudnn.allow_tf32 = config.settings.trainer.tf32
+    if device.type not in ("cpu", "mps"):
+        set_tf32(config.settings.trainer.tf32)
     return device
 
 

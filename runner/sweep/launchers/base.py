@@ -112,7 +112,9 @@ class Requirements:
 
     @property
     def workers(self) -> int:
-        return self.devices * max(config.settings.loader.workers for _, config in self.examples)
+        """With `auto`, a trial's workers use the cores that it has anyway."""
+        counts = (config.settings.loader.workers for _, config in self.examples)
+        return self.devices * max(0 if n == "auto" else n for n in counts)
 
     @property
     def cores(self) -> int:

@@ -1,0 +1,159 @@
+"""`loader.workers=auto`: handing an epoch's loading over to workers, if that changes no batch.
+
+Each epoch starts in this process. If that proves slow, workers are forked. They first load the
+latest batch again, and take over only if they get the same. If they fail, this process goes on.
+"""
+
+import os
+import pickle
+import shutil
+import stat
+from collections.abc import Container, Generator, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from io import IOBase
+from itertools import chain, tee
+from pathlib import Path
+from time import perf_counter
+
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner.common import findings
+from runner.common.processes.settings import start_loader_worker, usable_cores
+from runner.common.tensors import rng
+from runner.common.tensors.digests import short_digest
+from runner.common.tensors.held import Keeper
+from runner.common.tensors.torch_compat import stop_workers
+from runner.common.tensors.walk import CONTAINERS, Kind, Node, Walk, is_local_module
+from runner.common.types import Data
+from runner.common.words import counted
+from runner.loading.base import LoadOptions, MicroBatch
+from runner.loading.workers import start_workers, usual_context, worker_pool
+
+_SECONDS_TO_START, _SECONDS_TO_SEND = 0.5, 1e-3
+"""Roughly what it costs to fork workers, and to get a batch from one."""
+_MOST_WORKERS = 8
+_SHARED_BATCHES = 6
+"""The room in shared memory for each worker: three batches, and as much again to spare."""
+
+
+class _UnfitError(Exception):
+    """Why workers can't load this data, as the end of a sentence."""
+
+
+class AddedWorkers:
+    """Loads batches, in this process unless `options.adds_workers`. `used` is the user's code."""
+
+    def __init__(self, options: LoadOptions, *used: Data) -> None:
+        self._options, self._used = options, used
+        is_wanted = options.adds_workers and options.compute_device.type != "cpu"
+        # Workers read ahead, so they would miss what a hook changes. Only a fork copies all else.
+        is_safe = not options.may_change and usual_context() is not None
+        self._is_unfit = not (is_wanted and is_safe and options.replaces is None)
+
+    def load(
+        self, fetcher: Dataset[MicroBatch], requests: Iterator[object], count: int
+    ) -> Generator[MicroBatch]:
+        """The batch for each of `count` requests."""
+        spent = 0.0
+        for done, request in enumerate(requests):
+            if spent > _SECONDS_TO_START and not self._is_unfit:
+                each = spent / done
+                if each > _SECONDS_TO_SEND and each * (count - done) > _SECONDS_TO_START:
+                    yield from self._hand_over(fetcher, request, requests, 30 + 100 * each)
+                    return
+            began = perf_counter()
+            batch = _fetch_here(fetcher, request)
+            spent += perf_counter() - began
+            yield batch
+
+    def _hand_over(
+        self, fetcher: Dataset[MicroBatch], first: object, rest: Iterator[object], timeout: float
+    ) -> Iterator[MicroBatch]:
+        keeper = Keeper(_OwnWalk())
+        keeper.add({"data": self._used})
+        batch, (ahead, rest) = _fetch_here(fetcher, first), tee(rest)
+        with ExitStack() as workers:
+            try:
+                count = self._count_workers(keeper, batch)
+                pool = worker_pool(
+                    fetcher, replace(self._options, workers=count), chain([first], ahead)
+                )
+                pool.timeout = timeout
+                pool.worker_init_fn = partial(start_loader_worker, os.getpid(), _close_inherited)
+                workers.callback(stop_workers, loading := start_workers(pool))
+                if short_digest(next(loading), objects=True) != short_digest(batch, objects=True):
+                    raise _UnfitError("a worker gets other values for the same rows")
+                self._report(f"by {counted(count, 'worker')}")
+            except Exception as error:
+                self._give_up(error, workers)
+            yield batch
+            for request in rest:
+                try:
+                    loaded = None if self._is_unfit else next(loading)
+                except Exception as error:  # If it is the data set's own, it is raised again here.
+                    self._give_up(error, workers)
+                    loaded = None
+                yield loaded or _fetch_here(fetcher, request)
+
+    def _count_workers(self, keeper: Keeper, batch: MicroBatch) -> int:
+        """How many fit. `keeper` has noted the user's objects as they were before `batch`."""
+        held = [node.value for node in keeper.initial.values()]
+        if any(isinstance(each, Tensor) and not each.is_cpu for each in held):
+            raise _UnfitError("it holds tensors on the GPU")
+        if any(isinstance(each, IOBase) and not each.closed for each in held):
+            raise _UnfitError("it holds an open file")
+        if keeper.save()["objects"]:
+            raise _UnfitError("reading it changes its attributes")
+        sharers = self._options.ranks.local_size
+        if (cores := usable_cores() // sharers - 1) < 1:
+            raise _UnfitError("no core is free")
+        room = shutil.disk_usage("/dev/shm").free // sharers
+        if not (fitting := room // (_SHARED_BATCHES * len(pickle.dumps(batch)))):
+            raise _UnfitError("/dev/shm is too small")
+        return min(cores, fitting, _MOST_WORKERS)
+
+    def _give_up(self, error: Exception, workers: ExitStack) -> None:
+        self._is_unfit = True
+        workers.close()
+        cause = str(error).strip().rpartition("\n")[2]  # A worker's error ends its traceback.
+        reason = cause if isinstance(error, _UnfitError) else f"they failed ({cause})"
+        self._report(f"without workers, as {reason}")
+
+    def _report(self, how: str) -> None:
+        findings.decide(f"The {self._options.split} data is loaded {how}.")
+
+
+def _fetch_here(fetcher: Dataset[MicroBatch], request: object) -> MicroBatch:
+    with rng.fork_rng():
+        return fetcher[request]
+
+
+class _OwnWalk(Walk):
+    """Sees caches too, but not a library's helpers: a transform may note its latest draws."""
+
+    def kind_of(self, value: object) -> Kind:
+        kind = super().kind_of(value)
+        is_own = isinstance(value, (*CONTAINERS, Dataset)) or is_local_module(
+            type(value).__module__
+        )
+        is_skipped = kind is Kind.RANDOM or (kind is Kind.MUTABLE and not is_own)
+        return Kind.SERVICE if is_skipped else kind
+
+    def left_out(self, node: Node) -> Container[str]:
+        return ()
+
+
+def _close_inherited(_worker: int) -> None:
+    """Make reads of the parent's files and sockets fail. Workers would share their positions."""
+    import fcntl
+
+    unusable = os.open("/", os.O_PATH)
+    for number in (int(path.name) for path in list(Path("/proc/self/fd").iterdir())):
+        with suppress(OSError):  # The listing's own descriptor has been closed.
+            mode, flags = os.fstat(number).st_mode, fcntl.fcntl(number, fcntl.F_GETFL)
+            is_read = number > 2 and not flags & os.O_WRONLY
+            if is_read and (stat.S_ISREG(mode) or stat.S_ISSOCK(mode)):
+                os.dup2(unusable, number)
