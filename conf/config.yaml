@@ -46,6 +46,7 @@ trainer:
   epochs: 20 # The budget is epochs or steps. Setting one clears the other.
   steps: null
   accumulate: 1
+  micro_batch: auto # The most rows in a pass. auto halves that when memory runs out.
   clip_norm: null
   device: auto
   threads: auto

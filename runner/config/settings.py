@@ -70,6 +70,7 @@ class TrainerSettings(Section):
     epochs: Whole1 | None
     steps: Whole1 | None
     accumulate: Whole1
+    micro_batch: Whole1 | Auto
     clip_norm: Positive | None
     device: Text
     threads: Whole1 | Auto
