@@ -36,7 +36,7 @@ loader:
   eval_batch_size: null # Default: batch_size
   shuffle: true
   drop_last: false
-  workers: 0
+  workers: auto # None on a CPU. On a GPU, some if a Dataset is slow and they change no batch.
   collate: null
   inputs: 1 # How many parts of a sample are inputs: 2 for (a, b, target).
   pack: auto # Whether a transformer skips its padding.
@@ -51,7 +51,7 @@ trainer:
   device: auto
   threads: auto
   precision: fp32
-  tf32: false
+  tf32: null # Default: as torch has it, or your code sets it.
   channels_last: auto
   compile: false
   devices: 1

@@ -57,7 +57,7 @@ class LoaderSettings(Section):
     eval_batch_size: Whole1 | None
     shuffle: Flag
     drop_last: Flag
-    workers: Whole0
+    workers: Whole0 | Auto
     inputs: Whole1
     pack: Flag | Auto
     shard: Annotated[Literal["auto", "own", "never"], any_case()]
@@ -75,7 +75,7 @@ class TrainerSettings(Section):
     device: Text
     threads: Whole1 | Auto
     precision: Annotated[Precision, any_case(_PRECISIONS)]
-    tf32: Flag
+    tf32: Flag | None
     channels_last: Flag | Auto
     compile: Flag | Annotated[Literal["step"], any_case()]
     devices: Whole1

@@ -55,7 +55,7 @@ class ArrayData(Dataset[Sample]):
     is_scaled = False
     """Whether a reader has standardised the inputs, so that no ids are left among them."""
     stays_on_host = False
-    """Whether `take` needs its indices and noise on the CPU, even after `to` another device."""
+    """Whether the fields can't go to a device, so that a batch goes there after `begin`."""
 
     def __init__(
         self,
@@ -98,10 +98,10 @@ class ArrayData(Dataset[Sample]):
         return self.pack(values)
 
     def begin(self, indices: Tensor, noise: Tensor | None) -> Batch:
-        """With `stays_on_host`, the part of `take` that a worker can do: all, without `noise`."""
+        """The part of `take` that needs the host, which a worker may do."""
         return self.take(indices, noise)
 
-    def finish(self, begun: Batch, noise: Tensor) -> Batch:
+    def finish(self, begun: Batch, noise: Tensor | None) -> Batch:
         """The rest of `take`, on the device."""
         return begun
 

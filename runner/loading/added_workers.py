@@ -8,8 +8,8 @@ import os
 import pickle
 import shutil
 import stat
-from collections.abc import Container, Generator, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from io import IOBase
@@ -29,6 +29,7 @@ from runner.common.tensors.torch_compat import stop_workers
 from runner.common.tensors.walk import CONTAINERS, Kind, Node, Walk, is_local_module
 from runner.common.types import Data
 from runner.common.words import counted
+from runner.errors import DataError
 from runner.loading.base import LoadOptions, MicroBatch
 from runner.loading.workers import start_workers, usual_context, worker_pool
 
@@ -37,10 +38,6 @@ _SECONDS_TO_START, _SECONDS_TO_SEND = 0.5, 1e-3
 _MOST_WORKERS = 8
 _SHARED_BATCHES = 6
 """The room in shared memory for each worker: three batches, and as much again to spare."""
-
-
-class _UnfitError(Exception):
-    """Why workers can't load this data, as the end of a sentence."""
 
 
 class AddedWorkers:
@@ -55,7 +52,7 @@ class AddedWorkers:
 
     def load(
         self, fetcher: Dataset[MicroBatch], requests: Iterator[object], count: int
-    ) -> Generator[MicroBatch]:
+    ) -> Iterator[MicroBatch]:
         """The batch for each of `count` requests."""
         spent = 0.0
         for done, request in enumerate(requests):
@@ -72,58 +69,43 @@ class AddedWorkers:
     def _hand_over(
         self, fetcher: Dataset[MicroBatch], first: object, rest: Iterator[object], timeout: float
     ) -> Iterator[MicroBatch]:
-        keeper = Keeper(_OwnWalk())
+        keeper, loading = Keeper(_OwnWalk()), None
         keeper.add({"data": self._used})
         batch, (ahead, rest) = _fetch_here(fetcher, first), tee(rest)
-        with ExitStack() as workers:
-            try:
-                count = self._count_workers(keeper, batch)
-                pool = worker_pool(
-                    fetcher, replace(self._options, workers=count), chain([first], ahead)
-                )
-                pool.timeout = timeout
-                pool.worker_init_fn = partial(start_loader_worker, os.getpid(), _close_inherited)
-                workers.callback(stop_workers, loading := start_workers(pool))
-                if short_digest(next(loading), objects=True) != short_digest(batch, objects=True):
-                    raise _UnfitError("a worker gets other values for the same rows")
-                self._report(f"by {counted(count, 'worker')}")
-            except Exception as error:
-                self._give_up(error, workers)
-            yield batch
-            for request in rest:
-                try:
-                    loaded = None if self._is_unfit else next(loading)
-                except Exception as error:  # If it is the data set's own, it is raised again here.
-                    self._give_up(error, workers)
-                    loaded = None
-                yield loaded or _fetch_here(fetcher, request)
+        unsent, data = [batch], f"The {self._options.split} data"
+        try:
+            options = replace(self._options, workers=self._count_workers(keeper, batch))
+            pool = worker_pool(fetcher, options, chain([first], ahead))
+            pool.timeout = timeout
+            pool.worker_init_fn = partial(start_loader_worker, os.getpid(), _close_inherited)
+            loading = start_workers(pool)
+            if short_digest(next(loading), objects=True) != short_digest(batch, objects=True):
+                raise DataError("a worker gets other values for the same rows")
+            findings.decide(f"{data} is loaded by {counted(options.workers, 'worker')}.")
+            yield unsent.pop()
+            yield from (loaded for loaded, _ in zip(loading, rest, strict=True))
+        except Exception as error:  # If it is the data set's own, it is raised again below.
+            self._is_unfit = True
+            cause = str(error).strip().rpartition("\n")[2]  # A worker's error is a traceback.
+            findings.decide(f"{data} is loaded without workers: {cause}.")
+        finally:
+            stop_workers(loading)
+        yield from chain(unsent, (_fetch_here(fetcher, request) for request in rest))
 
     def _count_workers(self, keeper: Keeper, batch: MicroBatch) -> int:
         """How many fit. `keeper` has noted the user's objects as they were before `batch`."""
-        held = [node.value for node in keeper.initial.values()]
-        if any(isinstance(each, Tensor) and not each.is_cpu for each in held):
-            raise _UnfitError("it holds tensors on the GPU")
-        if any(isinstance(each, IOBase) and not each.closed for each in held):
-            raise _UnfitError("it holds an open file")
+        for held in (node.value for node in keeper.initial.values()):
+            if isinstance(held, IOBase) or (isinstance(held, Tensor) and not held.is_cpu):
+                raise DataError("it holds a file, or tensors on the GPU")
         if keeper.save()["objects"]:
-            raise _UnfitError("reading it changes its attributes")
+            raise DataError("reading it changes its attributes")
         sharers = self._options.ranks.local_size
         if (cores := usable_cores() // sharers - 1) < 1:
-            raise _UnfitError("no core is free")
+            raise DataError("no core is free")
         room = shutil.disk_usage("/dev/shm").free // sharers
         if not (fitting := room // (_SHARED_BATCHES * len(pickle.dumps(batch)))):
-            raise _UnfitError("/dev/shm is too small")
+            raise DataError("/dev/shm is too small")
         return min(cores, fitting, _MOST_WORKERS)
-
-    def _give_up(self, error: Exception, workers: ExitStack) -> None:
-        self._is_unfit = True
-        workers.close()
-        cause = str(error).strip().rpartition("\n")[2]  # A worker's error ends its traceback.
-        reason = cause if isinstance(error, _UnfitError) else f"they failed ({cause})"
-        self._report(f"without workers, as {reason}")
-
-    def _report(self, how: str) -> None:
-        findings.decide(f"The {self._options.split} data is loaded {how}.")
 
 
 def _fetch_here(fetcher: Dataset[MicroBatch], request: object) -> MicroBatch:
@@ -135,10 +117,8 @@ class _OwnWalk(Walk):
     """Sees caches too, but not a library's helpers: a transform may note its latest draws."""
 
     def kind_of(self, value: object) -> Kind:
-        kind = super().kind_of(value)
-        is_own = isinstance(value, (*CONTAINERS, Dataset)) or is_local_module(
-            type(value).__module__
-        )
+        kind, home = super().kind_of(value), type(value).__module__
+        is_own = isinstance(value, (*CONTAINERS, Dataset)) or is_local_module(home)
         is_skipped = kind is Kind.RANDOM or (kind is Kind.MUTABLE and not is_own)
         return Kind.SERVICE if is_skipped else kind
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,8 +15,8 @@ from runner.common import findings
 from runner.common.tensors import rng
 from runner.common.tensors.devices import to_device
 from runner.common.tensors.torch_compat import stop_workers
-from runner.common.types import Batch, Data, StateDict
-from runner.data.array_data import as_arrays
+from runner.common.types import Data, StateDict
+from runner.data.array_data import ArrayData, as_arrays
 from runner.data.leaks import split_mix
 from runner.errors import DataError
 from runner.loading.added_workers import AddedWorkers
@@ -118,7 +118,7 @@ class ArrayLoader(IndexedLoader):
             and not data.stays_on_host
             and _fits_on(device, round(data.row_bytes * len(data)))
         )
-        if (self._resident or data.stays_on_host) and device.type != "cpu":
+        if self._resident and device.type != "cpu":
             self._served = data.to(device)
 
     def micro_batches(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
@@ -132,24 +132,17 @@ class ArrayLoader(IndexedLoader):
         return batches if self._resident else on_device(batches, options)
 
     def _from_host(self, epoch: int, start: int) -> Iterator[MicroBatch]:
-        """Batches that start on the host, perhaps in workers, and that a GPU finishes."""
+        """Batches that start on the host, perhaps in workers, and end on the device."""
         options, noise = self.options, self._noise(epoch)
-        parts, is_cpu = (
-            list(self.own_indices(self.order(epoch), start)),
-            options.device.type == "cpu",
-        )
-        taker = _Taker(self.data.take if is_cpu else self.data.begin, parts, noise)
-        numbers = range(len(parts))
+        parts = list(self.own_indices(self.order(epoch), start))
+        taker, numbers = _Taker(self.data, parts, noise), range(len(parts))
         if options.workers:
             loading = start_workers(worker_pool(taker, options, numbers))
         else:
             loading = self._added.load(taker, iter(numbers), len(parts))
         try:
             for (indices, _), (batch, rows) in zip(parts, on_device(loading, options), strict=True):
-                if is_cpu or noise is None:
-                    yield batch, rows
-                else:
-                    yield self._served.finish(batch, noise[indices]), rows
+                yield self.data.finish(batch, None if noise is None else noise[indices]), rows
         finally:
             stop_workers(loading)
 
@@ -322,13 +315,13 @@ class _Fetcher(Dataset[MicroBatch]):
 class _Taker(Dataset[MicroBatch]):
     """An epoch's batches of arrays, for workers to augment."""
 
-    take: Callable[[Tensor, Tensor | None], Batch]
+    data: ArrayData
     parts: list[tuple[Tensor, int]]
     noise: Tensor | None
 
     def __getitem__(self, number: int) -> MicroBatch:
         indices, rows = self.parts[number]
-        return self.take(indices, None if self.noise is None else self.noise[indices]), rows
+        return self.data.begin(indices, None if self.noise is None else self.noise[indices]), rows
 
 
 class _Requests:

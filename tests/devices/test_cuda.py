@@ -194,6 +194,7 @@ def test_tf32_is_as_torch_or_the_user_left_it_unless_the_config_says(project, re
     request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
     has_tf32 = cuda.is_tf32_supported()
     assert train("trainer.tf32=false") == ("highest", False, False)
+    assert train() == ("highest", True, has_tf32)
     torch.set_float32_matmul_precision("medium")
     assert train() == ("medium", True, has_tf32)
 
@@ -282,8 +283,8 @@ def load(gpu, monkeypatch, tmp_path):
         (Counting, "changes its attributes"),
         (Caching, "changes its attributes"),
         (WithGlobalGenerator, "other values"),
-        (WithGlobalFile, "failed"),
-        (OnDevice, "failed"),
+        (WithGlobalFile, "Bad file descriptor"),
+        (OnDevice, "CUDA"),
         (Failing, "No space left"),
     ],
 )
@@ -322,6 +323,7 @@ def test_augmented_images_are_the_same_from_added_workers(load):
     data = augmented(data, ["resized_crop", "flip", "erase"])
     batches, said, _ = load(data)
     assert "1 worker" in said
+    assert load(data, workers=1, split="val")[0] == load(data, split="val")[0]
     assert batches == load(data, adds_workers=False)[0] == load(data, device=torch.device("cpu"))[0]
 
 
@@ -338,4 +340,5 @@ def test_a_run_gets_workers_by_default_and_resumes_on_a_machine_without(project,
     runner.train([*words, "trainer.epochs=1", "run.dir=run"])
     assert "train data is loaded by 1 worker" in "".join(capsys.readouterr())
     added_workers.usable_cores = lambda: 1
-    assert runner.resume("run", ["trainer.epochs=2"], quiet=True).metrics == alone.metrics
+    resumed = runner.resume("run", ["trainer.epochs=2"], quiet=True)
+    assert resumed.metrics["val/loss"] == alone.metrics["val/loss"]

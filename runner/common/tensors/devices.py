@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from functools import cache, partial
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from runner.common.tensors.memory_layout import is_dense, is_strided
 from runner.common.types import Batch
 from runner.errors import ConfigError
 
-T = TypeVar("T")
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # Below this many multiply-accumulates a batch, waking a second thread costs more than it saves.
@@ -27,7 +25,8 @@ _REUSE_WEIGHTS = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 """Layers that apply each weight at many positions."""
-_undo_tf32 = ExitStack()
+_tf32_before: dict[tuple[str, bool] | None, tuple[str, bool] | None] = {}
+"""The TF32 flags as the latest run set them, and as they were before."""
 
 
 def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> torch.device:
@@ -62,24 +61,17 @@ def choose_device(name: str | torch.device = "auto", local_rank: int = 0) -> tor
 
 def set_tf32(wanted: bool | None) -> None:
     """Switch TF32 for the process. None leaves it as torch or the user had it before any run."""
-    _undo_tf32.close()
-    if wanted is None:
-        return
-    cudnn = torch.backends.cudnn, "allow_tf32"
-    precision = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
-    _set_until_next_run(*precision, "high" if wanted else "highest")
-    _set_until_next_run(partial(getattr, *cudnn), partial(setattr, *cudnn), wanted)
-
-
-def _set_until_next_run(read: Callable[[], T], write: Callable[[T], object], value: T) -> None:
-    def undo(before: T) -> None:
-        with suppress(RuntimeError):
-            if read() == value:  # Otherwise the user has set it since.
-                write(before)
-
+    cudnn = torch.backends.cudnn
+    now: tuple[str, bool] | None = None
     with suppress(RuntimeError):  # torch refuses to read these once `fp32_precision` has been set.
-        _undo_tf32.callback(undo, read())
-    write(value)
+        now = torch.get_float32_matmul_precision(), cudnn.allow_tf32
+    users = _tf32_before.get(now, now)
+    _tf32_before.clear()
+    flags = users if wanted is None else ("high" if wanted else "highest", wanted)
+    if flags and flags != now:
+        torch.set_float32_matmul_precision(flags[0])
+        cudnn.allow_tf32 = flags[1]
+    _tf32_before[flags] = users
 
 
 def choose_threads(model: nn.Module, rows: int, features: int, processes: int = 1) -> int:

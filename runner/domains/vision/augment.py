@@ -4,10 +4,8 @@ The CPU crops each image with torch's resize for bytes and changes it with Pillo
 torchvision calls too. The whole batch is then shifted, flipped, scaled and erased on the device.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 import torch
@@ -86,35 +84,32 @@ class AugmentedImages(ArrayData):
     masks: Sequence[np.ndarray]
     void: int | None
     mode: str
-    device = torch.device("cpu")
     stays_on_host = True
 
-    def to(self, device: torch.device) -> Self:
-        moved = copy.copy(self)
-        moved.device = device
-        return moved
-
     def take(self, indices: Tensor, noise: Tensor | None = None) -> Batch:
-        begun = self.begin(indices, noise)
-        return begun if noise is None else self.finish(to_device(begun, self.device), noise)
+        return self.finish(self.begin(indices, noise), noise)
 
     def begin(self, indices: Tensor, noise: Tensor | None) -> Batch:
         self.check_files()
-        return super().take(indices) if noise is None else self._each_alone(indices, _seeds(noise))
+        if noise is None:
+            return [self.column(number, indices) for number in range(len(self.fields))]
+        return self._each_alone(indices, _seeds(noise))
 
-    def finish(self, begun: Batch, noise: Tensor) -> Batch:
+    def finish(self, begun: Batch, noise: Tensor | None) -> Batch:
+        if noise is None:
+            return self.pack([self.transform(begun[0]), *begun[1:]] if self.transform else begun)
         (images, targets), seeds = begun, _seeds(noise)
         if isinstance(shift := self.augment, CropAndFlip) and shift.crop:
-            images = shift(images, to_device(noise, self.device))
+            images = shift(images, to_device(noise, images.device))
         if "flip" in self.steps:
             chosen = np.flatnonzero(_uniform(seeds, "flip", 1) < self.steps["flip"])
-            rows = to_device(torch.from_numpy(chosen), self.device)
+            rows = to_device(torch.from_numpy(chosen), images.device)
             for each in (images,) if self.void is None else (images, targets):
                 each.index_copy_(0, rows, each.index_select(0, rows).flip(-1))
         if self.transform is not None:
             images = self.transform(images)
         if "erase" in self.steps:
-            erased = self._erased(seeds, *images.shape[2:])
+            erased = self._erased(seeds, images)
             images.masked_fill_(erased[:, None], 0)
             if self.void is not None:
                 targets.masked_fill_(erased, self.void)
@@ -162,14 +157,15 @@ class AugmentedImages(ArrayData):
         resized = functional.interpolate(part, size, mode=mode, antialias=is_smooth)
         return resized.numpy()[0].transpose(1, 2, 0)
 
-    def _erased(self, seeds: np.ndarray, height: int, width: int) -> Tensor:
+    def _erased(self, seeds: np.ndarray, images: Tensor) -> Tensor:
         """(N, H, W): true in a random box of some of the images."""
+        (height, width), device = images.shape[2:], images.device
         sizes = np.tile((height, width), (len(seeds), 1))
         boxes = random_boxes(seeds, "box", sizes, (0.02, 1 / 3), 3.3)
         boxes *= _uniform(seeds, "erase", 1) < self.steps["erase"]
-        top, left, bottom, right = to_device(torch.tensor(boxes.T[..., None, None]), self.device)
-        y = torch.arange(height, device=self.device)[:, None]
-        x = torch.arange(width, device=self.device)
+        top, left, bottom, right = to_device(torch.tensor(boxes.T[..., None, None]), device)
+        y = torch.arange(height, device=device)[:, None]
+        x = torch.arange(width, device=device)
         return ((top <= y) & (y < bottom)) & ((left <= x) & (x < right))
 
 

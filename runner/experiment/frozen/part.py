@@ -204,7 +204,7 @@ class Part:
                 return inner(value, *given[0][1:], **given[1]) if self.cuts_before else value
             if (form := self.forms[number]) is None:
                 return inner(*given[0], **given[1])
-            nans = ((_nan_like(like), shape) for shape, like in form.sized(rows))
+            nans = ((e.new_zeros(()).div(0).to(e.dtype), size) for size, e in form.sized(rows))
             made = (nan.as_subclass(Skipped).expand(shape) for nan, shape in nans)
             return map_tensors(form.empty, lambda _: next(made))
 
@@ -262,10 +262,6 @@ class Part:
         own += [has_forward_hooks(module) for module in hooked if module is not self.owner]
         _flatten(helpers.values(), held, {})
         return _read(own), _read(held)
-
-
-def _nan_like(like: Tensor) -> Tensor:
-    return like.new_full((), torch.nan if like.is_floating_point() else 1)
 
 
 def _read(values: list[object]) -> list[object]:
