@@ -26,13 +26,16 @@ _LIBRARY_FILE = re.compile(
 )
 _FROM_WORKER = "Original Traceback (most recent call last):\n"
 _FRAME = re.compile(r'  File "(.+)", line (\d+), in (.+)\n((?:    .*\n)*)')
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+_NO_MEMORY = re.compile(
+    r"(?i)out ?of ?memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC(ATION)?_FAILED"
+    r"|^RuntimeError: Invalid buffer size"  # MPS's words for one tensor that is too large.
+)
 OUT_OF_MEMORY = "Out of memory."
 """A note on an exception that starts with these words replaces the usual advice."""
+LESS_MEMORY = "trainer.precision=bf16, trainer.recompute, or trainer.strategy=fsdp on more devices."
 _MEMORY_ADVICE = (
-    f"{OUT_OF_MEMORY} Lower loader.batch_size and raise trainer.accumulate by the same factor, "
-    "which gives the same update. Also: trainer.precision=bf16, trainer.recompute, a lower "
-    "loader.eval_batch_size or loader.workers, or trainer.devices=N with trainer.strategy=fsdp."
+    f"{OUT_OF_MEMORY} Set a lower trainer.micro_batch, which gives the same update. Or try a lower "
+    f"loader.batch_size or loader.workers, {LESS_MEMORY}"
 )
 
 # torch's messages for common mistakes, which have no types of their own, and the fix for each.
@@ -92,7 +95,9 @@ def arose_elsewhere(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError) or bool(
+        _NO_MEMORY.search(f"{type(error).__name__}: {error}")
+    )
 
 
 def summarise(error: BaseException) -> str:
@@ -103,7 +108,7 @@ def summarise(error: BaseException) -> str:
     message = f"{type(error).__name__}: {message}".removesuffix(": ")
     if is_out_of_memory(error):
         notes = [n for n in getattr(error, "__notes__", ()) if n.startswith(OUT_OF_MEMORY)]
-        return f"{message.splitlines()[0][:200]}\n{notes[0] if notes else _MEMORY_ADVICE}"
+        return "\n".join([message.splitlines()[0][:200], *(notes or [_MEMORY_ADVICE])])
     return "\n".join([message, *(fix for words, fix in _FIXES.items() if words in message)])
 
 

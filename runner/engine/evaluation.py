@@ -17,17 +17,20 @@ from runner.common.artefacts import Artefact
 from runner.common.status import Direction
 from runner.common.tensors import rng
 from runner.common.tensors.devices import autocast, map_tensors
-from runner.common.types import StateDict
+from runner.common.types import Batch, StateDict
 from runner.distributed.ranks import Ranks
 from runner.engine.meter import Series, add_up, checked_name, mean, pooled
+from runner.engine.passes import Passes
+from runner.engine.split_trial import SplitTrial
 from runner.engine.whole_batch import joining_processes
 from runner.errors import ConfigError, DataError
 from runner.evaluators import Evaluator
 from runner.evaluators.base import BatchError
 from runner.loading import Loader
+from runner.loading.base import MicroBatch
 from runner.tasks import BatchResult, SplitEvents, Task, as_result
 from runner.tasks.base import Compared
-from runner.tasks.inspection import deferred_checks
+from runner.tasks.inspection import deferred_checks, has_own_batch_code
 from runner.tasks.losses import USUALLY_IGNORED
 
 
@@ -60,20 +63,30 @@ def evaluate(
     scores: Scores,
     precision: str,
     batches: int | None = None,
+    passes: Passes | None = None,
 ) -> Evaluation:
     """Score one split's sets, or only the first `batches` of each.
 
     `loaders` has `val`, say, or else `val/clean` and `val/noisy`, of which the first counts as
     plain `val` too.
     """
-    found = Evaluation()
+    found, passes = Evaluation(), passes or Passes("auto", "evaluation")
     events = task if isinstance(task, SplitEvents) else SplitEvents()
     events.start_split(list(loaders))
     for number, (prefix, loader) in enumerate(loaders.items()):
         if before_scoring := getattr(task, "before_scoring", None):
             before_scoring(model, loader, precision, batches)
-        task.start_evaluation(prefix)
-        values = _score(model, task, loader, scores, precision, batches)
+        while True:
+            size = passes.rows
+            task.start_evaluation(prefix)
+            try:
+                values = _score(model, task, loader, scores, precision, batches, passes)
+                break
+            except Exception:  # If an evaluator has run out of memory, start the set again.
+                is_stuck = loader.options.ranks.size > 1 or has_own_batch_code(task)
+                if is_stuck or passes.rows == size or not passes.is_spoilt:
+                    raise
+            passes.announce()
         split = prefix.partition("/")[0]
         for each in (split, prefix) if number == 0 else (prefix,):
             found.metrics |= {f"{each}/{name}": value for name, value in values.items()}
@@ -187,31 +200,49 @@ class Scores:
 
 
 def _score(
-    model: nn.Module, task: Task, loader: Loader, scores: Scores, precision: str, limit: int | None
+    model: nn.Module,
+    task: Task,
+    loader: Loader,
+    scores: Scores,
+    precision: str,
+    limit: int | None,
+    passes: Passes,
 ) -> dict[str, float]:
     """The loss, the task's other values and the evaluators' values."""
     options = loader.options
     series: dict[str, Series] = defaultdict(Series, loss=Series())
     scores.reset()
+
+    def forward(batch: Batch, rows: int = 0, is_trial: bool = True) -> BatchResult | Tensor:
+        if isinstance(task, SplitEvents):
+            task.held_out_rows = rows
+        method = getattr(task, "trial_batch", None) if is_trial else None
+        gradients = torch.set_grad_enabled(batch is None or task.evaluate_with_gradients)
+        with gradients, autocast(precision, options.compute_device):
+            return (method or task.evaluate_batch)(model, batch)
+
+    def score(parts: list[MicroBatch]) -> None:
+        for batch, rows in parts[passes.done :]:
+            result = as_result(forward(batch, rows, is_trial=False), rows)
+            task.carried = map_tensors(task.carried, Tensor.detach)
+            if rows:
+                passes.is_spoilt = True
+                series["loss"].add(result.loss.detach(), result.count)
+                for name, value in map_tensors(result.values or {}, Tensor.detach).items():
+                    series[checked_name(name)].add(value, result.count)
+                scores.update(task, result)
+            del result  # The next pass needs its memory.
+            passes.is_spoilt, passes.done = False, passes.done + 1
+
+    trial = SplitTrial(model, task, forward, precision, options.compute_device, options.ranks)
     # Fixed draws give the same weights the same score, and leave training's random numbers alone.
     stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.compute_device)
     with stream, evaluating(model), ExitStack() as afterwards:
         afterwards.callback(setattr, task, "carried", task.carried)
         afterwards.enter_context(joining_processes(task, options.ranks, options.compute_device))
         task.carried = None
-        for batch, rows in islice(loader.micro_batches(0), limit):
-            if isinstance(task, SplitEvents):
-                task.held_out_rows = rows
-            gradients = torch.set_grad_enabled(batch is None or task.evaluate_with_gradients)
-            with gradients, autocast(precision, options.compute_device):
-                result = as_result(task.evaluate_batch(model, batch), rows)
-            task.carried = map_tensors(task.carried, Tensor.detach)
-            if not rows:
-                continue
-            series["loss"].add(result.loss.detach(), result.count)
-            for name, value in map_tensors(result.values or {}, Tensor.detach).items():
-                series[checked_name(name)].add(value, result.count)
-            scores.update(task, result)
+        for batch in islice(loader.micro_batches(0), limit):
+            passes.run(score, [batch], trial)
         vars(task).pop("held_out_rows", None)  # A checkpoint must not save it as state.
         deferred_checks(task).raise_failed()
         whole = _as_numbers(task.finish_evaluation())

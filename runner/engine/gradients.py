@@ -52,6 +52,7 @@ class StepParts:
     """Called with an optimizer's name, when its gradients are ready to be clipped."""
     after_phase: Callable[[Phase], None] | None
     """Called after each part of the step, for a profiler."""
+    micro_batch: int | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

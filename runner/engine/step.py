@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from runner.common import findings
 from runner.common.types import Batch, StateDict
-from runner.engine.gradients import Gradients, StepParts
+from runner.engine.gradients import Gradients, Observer, StepParts
 from runner.engine.meter import Meter, Number
+from runner.engine.passes import Passes
+from runner.engine.split_trial import SplitTrial
 from runner.errors import ConfigError, did_you_mean
 from runner.loading.base import MicroBatch
 from runner.optim.scheduled import DEFAULT, LateParameters, OptimizerState, ScheduledOptimizer
@@ -34,6 +36,8 @@ class StepState(TypedDict):
     optimizers: dict[str, OptimizerState]
     scaler: NotRequired[StateDict]
     compiled: NotRequired[CompiledState]
+    passes: NotRequired[dict[str, int]]
+    """The rows in a pass of training and of evaluation, where memory has run out."""
 
 
 class TrainStep:
@@ -60,6 +64,8 @@ class TrainStep:
         trainable = {} if self.ranks.sharded else self.of_task
         self.late = LateParameters(model, trainable, optimizers.values())
         self.gradients = Gradients(parts)
+        self.passes = Passes(parts.micro_batch, "training")
+        self.held_out_passes = Passes(parts.micro_batch, "evaluation")
         self.meter = Meter(self.ranks, deferred_checks(task))
         self.micro_batches: list[MicroBatch] = []
         """This process's share of each batch of the current step, with its number of rows."""
@@ -108,6 +114,8 @@ class TrainStep:
         if len(self.micro_batches) > 1:
             compiled.give_up("it takes one batch a step, without trainer.accumulate")
         (batch, rows), carried = self.micro_batches[0], self.task.carried
+        if rows > (self.passes.rows or rows):
+            compiled.give_up("it takes a batch in one pass, without trainer.micro_batch")
         if (result := compiled.run(batch, rows)) is None:
             return False
         self._observe(result, rows)
@@ -143,15 +151,42 @@ class TrainStep:
         stepped = self.gradients.stepped
         if stepped and any(each.optimizer in stepped for each in chosen.values()):
             self.gradients.update_scale()
-        carried, batches = self.task.carried, self.micro_batches
-        mean, count, summed = self.gradients.compute(
-            loss_of, batches, params, self._observe, exclusive
-        )
+        carried = self.task.carried
+        mean, count, summed = self._compute(chosen, params, loss_of, self._observe, exclusive)
         self.loss = mean, count
         if exclusive and self._unchecked:
             self._check_first_update(next(iter(chosen)), params)
         self._step_optimizers(chosen, mean * count if summed else mean, loss_of, carried, exclusive)
         return mean
+
+    def _compute(
+        self,
+        chosen: Optimizers,
+        params: list[Tensor],
+        loss_of: LossOf,
+        observe: Observer | None,
+        exclusive: bool,
+    ) -> tuple[Tensor, Number, bool]:
+        """`Gradients.compute` on the step's batches, in passes that fit in memory."""
+        passes, parts = self.passes, self.parts
+
+        def compute(batches: list[MicroBatch]) -> tuple[Tensor, Number, bool]:
+            turns = iter(range(len(batches)))
+
+            def observe_once(result: BatchResult, rows: int) -> None:
+                if passes.rows and isinstance(result.count, Tensor) and result.loss.itemsize == 8:
+                    result.count = result.count.double()  # Or the parts' shares would be float32.
+                if observe and next(turns) == passes.done:
+                    passes.is_spoilt = True
+                    observe(result, rows)
+                    passes.is_spoilt, passes.done = False, passes.done + 1
+
+            return self.gradients.compute(loss_of, batches, params, observe_once, exclusive)
+
+        trial = SplitTrial(
+            self.model, self.task, loss_of, parts.precision, parts.device, self.ranks
+        )
+        return passes.run(compute, self.micro_batches, trial, params, next(iter(chosen)))
 
     def _check_first_update(self, name: str, params: list[Tensor]) -> None:
         trainable = [param for param in params if param.requires_grad]
@@ -177,9 +212,8 @@ class TrainStep:
             def recompute(optimizer: ScheduledOptimizer = each) -> Tensor:
                 self._check_closure(optimizer)
                 self.task.carried = carried
-                again, count, summed = gradients.compute(
-                    loss_of, self.micro_batches, _parameters(chosen), None, exclusive
-                )
+                params = _parameters(chosen)
+                again, count, summed = self._compute(chosen, params, loss_of, None, exclusive)
                 gradients.prepare(chosen)
                 return again * count if summed else again
 
@@ -256,6 +290,9 @@ class TrainStep:
             state["scaler"] = self.gradients.scaler.state_dict()
         if self._compiled is not None:
             state["compiled"] = self._compiled.state
+        for passes in (self.passes, self.held_out_passes):
+            if passes.is_auto and passes.rows:
+                state.setdefault("passes", {})[passes.use] = passes.rows
         return state
 
     def load_state_dict(self, state: StepState) -> None:
@@ -276,6 +313,10 @@ class TrainStep:
             self.gradients.scaler.load_state_dict(state["scaler"])
         if self._compiled is not None and "compiled" in state:
             self._compiled.state = copy.deepcopy(state["compiled"])
+        for passes in (self.passes, self.held_out_passes):
+            if passes.is_auto and passes.use in state.get("passes", {}):
+                passes.rows = state["passes"][passes.use]
+                passes.announce()
 
 
 def _parameters(chosen: Optimizers) -> list[Tensor]:

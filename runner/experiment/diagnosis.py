@@ -63,7 +63,7 @@ def explained(error: BaseException, data: RunData) -> BaseException:
 
 
 def blame_model_if_large(error: BaseException, trainer: Trainer) -> None:
-    """Add a note if weights, gradients and optimizer state take over half of the peak memory."""
+    """Add a note if the update failed, or if the weights and their state take most memory."""
     weights, moments = list(trainer.model.parameters()), list[Tensor]()
     for each in trainer.step.optimizers.values():
         map_tensors(list(each.optimizer.state.values()), moments.append)
@@ -76,7 +76,8 @@ def blame_model_if_large(error: BaseException, trainer: Trainer) -> None:
         needed, reached = 2 * saved + gradients, peak_memory()
     else:
         needed, reached = saved + gradients, torch.accelerator.max_memory_allocated(trainer.device)
-    if needed > reached / 2 > 0:
+    in_update = any(f.name == "_step_optimizers" for f in traceback.extract_tb(error.__traceback__))
+    if in_update or needed > reached / 2 > 0:
         error.add_note(
             f"{OUT_OF_MEMORY} The weights take {size(weights) / 1e9:.2g} GB, and training them "
             f"takes {needed / 1e9:.2g} GB or more at any batch size. Train fewer of them, with "

@@ -91,7 +91,8 @@ class WorstRows(Hook):
         if (decoder := trainer.task.make_decoder()).gives_sequences:
             return
         step, scored = self._of_best
-        scored = scored if step == trainer.monitor.best_step else None
+        is_split = trainer.step.held_out_passes.rows is not None
+        scored = scored if step == trainer.monitor.best_step and not is_split else None
         weights: AbstractContextManager[nn.Module] = self.saver.best_in_place(trainer)
         # Decoding the kept outputs needs no weights.
         if scored and not (trainer.step.of_task or decoder.draws):
@@ -105,7 +106,7 @@ class WorstRows(Hook):
                     self.rows,
                     classes=trainer.classes,
                     origins=self.origins,
-                    batch_size=loader.options.batch_size,
+                    batch_size=trainer.step.held_out_passes.rows or loader.options.batch_size,
                     seed=rng.derive_seed(loader.options.seed, "evaluate"),
                     scored=scored,
                 )

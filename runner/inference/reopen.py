@@ -30,6 +30,7 @@ T = TypeVar("T")
 _COMPUTE_SETTINGS = (
     *("trainer.device", "trainer.threads", "trainer.precision", "trainer.tf32"),
     *("trainer.channels_last", "loader.pack", "loader.batch_size", "loader.eval_batch_size"),
+    "trainer.micro_batch",
 )
 _SCORING_SETTINGS = ("model", "seed", "loader.workers", "loader.collate", *_COMPUTE_SETTINGS)
 _EFFECTIVE = {

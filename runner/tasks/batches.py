@@ -1,15 +1,16 @@
 """The parts of a batch, the model's call on them, and checks that don't wait for the device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.common import findings
 from runner.common.signatures import signature
-from runner.common.tensors.containers import moves_itself
+from runner.common.tensors.containers import map_parts, moves_itself, parts_of
 from runner.common.tensors.torch_compat import uncompiled
 from runner.common.types import Batch, ModelOutput
 from runner.errors import DataError
@@ -95,6 +96,33 @@ def first_rows(batch: Batch, count: int) -> Batch:
         return batch
     cut = [part[:count] for part in parts]
     return dict(zip(batch, cut, strict=True)) if type(batch) is dict else type(batch)(cut)
+
+
+def take_rows(batch: Batch, rows: int, chosen: Sequence[int]) -> Batch:
+    """The `chosen` ones of a batch's `rows`. Raises if one of its parts isn't made of those."""
+    index = slice(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen
+
+    def is_by_row(field: Batch) -> bool:
+        is_dense = isinstance(field, Tensor) and field.layout == torch.strided
+        return (is_dense or isinstance(field, np.ndarray)) and field.shape[:1] == (rows,)
+
+    def cut(field: Batch) -> Batch:
+        if is_by_row(field):
+            return field[index]
+        is_list = type(field) in (list, tuple, range) and field is not batch and len(field) == rows
+        if is_list and not all(map(is_by_row, field)):  # Texts, or samples of different shapes.
+            return (tuple if type(field) is tuple else list)(field[row] for row in chosen)
+        if parts_of(field) is not None and not isinstance(field, nn.utils.rnn.PackedSequence):
+            return map_parts(field, cut)
+        if isinstance(field, str | int | float | None) or getattr(field, "shape", None) == ():
+            return field
+        kind = f"shape {(*field.shape,)}" if hasattr(field, "shape") else type(field).__name__
+        raise DataError(
+            f"The batch can't be cut into passes, as a part of it ({kind}) doesn't have its {rows} "
+            "rows first. Lower loader.batch_size, and raise trainer.accumulate by the same factor."
+        )
+
+    return cut(batch)
 
 
 def inputs_of(batch: Mapping[str, Batch]) -> Batch:

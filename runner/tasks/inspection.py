@@ -46,6 +46,8 @@ model_inputs(batch)
     The inputs that an export takes, if a training batch has them in another form.
 before_scoring(model, loader, precision, limit)
     Called in every process before a held-out set, or its first `limit` batches, is scored.
+trial_batch(model, batch)
+    Takes the place of `evaluate_batch` in the trial of smaller passes, and has no outside effects.
 use_run_folder(folder)
     Outside training, tells the task where its run is, so that it finds what its hooks wrote there.
 restore_model(hooks_state)

@@ -56,6 +56,8 @@ SAME = {
         "optimizer=sgd",
     ],
     "parts": [*PARTS, "+model.width=512", "optimizer=sgd"],
+    # One process has 4 rows and two passes, so the other needs filler.
+    "passes": ["+data.kind=weighted", "loader.batch_size=7", "trainer.micro_batch=3"],
     "ctc": ["+data.kind=ctc", "task=ctc", "model=frames"],
     "numbers": ["+data.kind=numbers", "task=regression", "+model.outputs=1"],
     "stream": ["+data.kind=stream", "loader.batch_size=8", "trainer.accumulate=2"],

@@ -244,13 +244,13 @@ def test_out_of_memory_names_what_helps(project, own, monkeypatch):
     monkeypatch.setenv("AT", "2")
     with pytest.raises(RuntimeError):
         runner.train([*own, "run.dir=run"], quiet=True)
-    assert "trainer.accumulate" in project.read_json("run/result.json")["error"]
+    assert "trainer.micro_batch" in project.read_json("run/result.json")["error"]
     # With so little used, the weights were most of it, and no batch size would help.
     monkeypatch.setattr("runner.experiment.diagnosis.peak_memory", lambda: 1000)
     with pytest.raises(RuntimeError):
         runner.train([*own, "run.dir=large"], quiet=True)
     advice = project.read_json("large/result.json")["error"]
-    assert "at any batch size" in advice and "trainer.accumulate" not in advice
+    assert "at any batch size" in advice and "trainer.micro_batch" not in advice
 
 
 @pytest.mark.slow

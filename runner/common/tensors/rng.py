@@ -43,14 +43,22 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 def get_state(device: torch.device | None = None) -> StateDict:
     """The states of the generators that `seed_all` seeds."""
-    state = {
-        "torch": torch.default_generator.get_state(),
-        "numpy": np.random.get_state(legacy=False),
-        "python": random.getstate(),
-    }
+    others = {"numpy": np.random.get_state(legacy=False), "python": random.getstate()}
+    return get_torch_state(device) | others
+
+
+def get_torch_state(device: torch.device | None) -> StateDict:
+    """Only torch's generators, which are cheap enough to read at every step."""
+    state = {"torch": torch.default_generator.get_state()}
     if device is not None and device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
+
+
+def rewind_torch(state: StateDict, device: torch.device, *keys: object) -> None:
+    """Go back to a `get_torch_state`. The other generators start afresh, from it and `keys`."""
+    seed_all(derive_seed(torch.initial_seed(), *keys))
+    set_state(get_state() | state, device)
 
 
 def set_state(state: StateDict, device: torch.device | None = None) -> None:

@@ -93,6 +93,7 @@ class Embedding(Task, SplitEvents):
         places = torch.searchsorted(own["known"], labels).clamp(max=len(own["known"]) - 1)
         vectors, extras = own["vectors"][places], {"similarity": self.similarity}
         mean = self._mean_loss(corpus, loss, corpus.copies)
+        mean = mean if self._held_out is None else mean * 0  # It would depend on the passes.
         return BatchResult(mean, output=vectors, target=labels, extras=extras)
 
     def similarities(self, queries: Tensor, documents: Tensor) -> Tensor:

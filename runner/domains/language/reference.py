@@ -7,6 +7,7 @@ later, such as another file's, the initial weights are loaded into the model its
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +26,7 @@ from runner.data.cache import Prepared, cached, progress_bar
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, Stage
 from runner.engine.hook_set import Evaluate
+from runner.engine.passes import in_halves
 from runner.engine.trainer import Trainer
 from runner.errors import ConfigError, DataError, StoreError
 from runner.experiment.assembly.warm_start import load_weights
@@ -130,6 +132,7 @@ class Reference(Hook):
         """Score the unknown pairs in up to `limit` batches. Every process must call this."""
         ranks, device, trainer = loader.options.ranks, loader.options.device, self._starting
         found: list[Scored] = []
+        most = trainer.step.held_out_passes.rows if trainer else None
         with ExitStack() as stack, suppress(Interrupted) if trainer else nullcontext():
             stack.enter_context(loader.keeping_position())
             stack.enter_context(rng.fork_rng(0, device))
@@ -149,7 +152,8 @@ class Reference(Hook):
                     if trainer and trainer.signal:
                         raise Interrupted(trainer.signal)
                     with autocast(precision, device):
-                        values, _ = self.task.score_answers(model, batch)
+                        parts = in_halves(partial(self.task.score_answers, model), batch, most)
+                        values = torch.cat([each for each, _ in parts])
                     advance(1)
                     return values.float().numpy(force=True)
 

@@ -9,6 +9,7 @@ from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch
 from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook
+from runner.engine.passes import in_halves
 from runner.engine.trainer import Trainer
 from runner.engine.trial import keeping_attributes, try_batch
 from runner.graph import untouched
@@ -38,7 +39,7 @@ def layer_ids(model: nn.Module, task: Task, batch: Batch) -> dict[str, int]:
     Without blocks, each module with a matrix starts a layer.
     """
     with untouched(model, batch), keeping_attributes(task), evaluating(model), _Uses() as uses:
-        try_batch(task, model, batch)
+        next(in_halves(lambda part: try_batch(task, model, part), batch))
     blocks = {weight: block for block in _blocks(model) for weight in block.parameters()}
     names = {weight: name for name, weight in model.named_parameters()}
     end = max((uses.places.get(weight, 0) for weight in blocks), default=-1)

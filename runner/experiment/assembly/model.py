@@ -22,6 +22,7 @@ from runner.config.instantiate import Builder
 from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import evaluating
 from runner.engine.modes import check_switched, start_training
+from runner.engine.passes import in_halves
 from runner.engine.trial import try_batch
 from runner.errors import ConfigError, did_you_mean
 from runner.experiment.assembly.channels_last import ChannelsLast
@@ -167,7 +168,7 @@ def _size_lazy_modules(context: ModelContext, source: RunData | Path) -> None:
     task.prepare(model, device)
     seed = rng.derive_seed(context.config.settings.seed, "lazy")
     with rng.fork_rng(seed, device), evaluating(model):
-        try_batch(task, model, source.sample)
+        next(in_halves(lambda part: try_batch(task, model, part), source.sample))
 
 
 def _choose_threads(context: ModelContext, earlier: EarlierRun | None) -> int:

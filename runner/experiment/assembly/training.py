@@ -29,6 +29,7 @@ from runner.engine.evaluation import evaluating
 from runner.engine.hook import Hook, RunInfo, Schedule
 from runner.engine.model_mistakes import ModelTrial
 from runner.engine.monitor import Monitor
+from runner.engine.passes import in_halves
 from runner.engine.state import TrainerState
 from runner.engine.trainer import Trainer
 from runner.engine.trial import keeping_attributes, try_batch
@@ -309,7 +310,7 @@ def _shard(
     def trial() -> None:
         batch = loader.sample()[0]
         with untouched(model, batch), keeping_attributes(task), evaluating(model):
-            try_batch(task, model, batch)
+            next(in_halves(lambda part: try_batch(task, model, part), batch))
 
     ranks.shard([*dict.fromkeys([model, validation_model(task, model)])], trial)
 

@@ -16,6 +16,7 @@ LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
 NO_WORK = (*LAUNCH_KEYS, *LABELS)
 REPORTING_KEYS = ("run", "loggers")
 MACHINE_KEYS = ("trainer.device", "trainer.devices", "trainer.threads", "loader.workers")
+MACHINE_KEYS += ("trainer.micro_batch",)
 """A requeued job or a later trial may be given other values for these keys, and must go on."""
 _MAY_CHANGE = (
     *("trainer", "optimizer", "optimizers", "scheduler", "hooks", "loggers", "evaluators"),

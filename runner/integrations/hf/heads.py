@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -17,6 +18,7 @@ from runner.data import inherited
 from runner.data.targets import Targets
 from runner.distributed.ranks import Ranks
 from runner.engine.evaluation import evaluating
+from runner.engine.passes import in_halves
 from runner.experiment.assembly.facts import task_class
 from runner.experiment.assembly.transforms import ModelContext, ModelTransform
 from runner.integrations.hf.targets import TextTargets
@@ -171,7 +173,8 @@ def _agreement(context: ModelContext, data: RunData, count: int) -> Tensor:
     with closing(loader), loader.keeping_position(), evaluating(context.model):
         for batch, size in loader.micro_batches(0):
             inputs, target, _ = batches.unpack(batch)
-            logits = batches.main_output(batches.call(context.model, inputs)).float().cpu()
+            outputs = in_halves(partial(batches.call, context.model), inputs)
+            logits = torch.cat([batches.main_output(each).float().cpu() for each in outputs])
             if not isinstance(target, Tensor) or target.numel() != logits[..., 0].numel():
                 return torch.zeros(count, count)
             logits, target = logits.flatten(0, -2), target.flatten().long().cpu()

@@ -158,6 +158,12 @@ class Logbook:
             "attribute, or in a ModuleList or ModuleDict."
         )
 
+    def means(self) -> dict[str, Tensor | float]:
+        """What was logged for the step, and the values that the stage averages over its rows."""
+        entries = self.entries[self._driver.stage].items()
+        averaged = {k[0]: e for k, e in entries if e.reduction == "mean" and e.metric is None}
+        return {**self.of_steps} | {k: mean(e.saved()["total"]) for k, e in averaged.items()}
+
     def take_steps(self) -> dict[str, float]:
         """The latest values of steps, as means over the processes."""
         own = {name: float(value) for name, value in self.of_steps.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -13,14 +13,17 @@ from torch import Tensor
 from runner.common.tensors.devices import autocast
 from runner.common.types import Batch, ModelOutput
 from runner.engine.gradients import StepParts
+from runner.engine.split_trial import SplitTrial
 from runner.engine.step import TrainStep
 from runner.errors import ConfigError
 from runner.integrations.lightning.classes import is_metric
 from runner.integrations.lightning.optimizers import Closure
+from runner.loading.base import MicroBatch
 from runner.optim.scheduled import DEFAULT
 
 if TYPE_CHECKING:
     from runner.integrations.lightning.driver import Driver
+    from runner.integrations.lightning.task import LightningTask
 
 
 class LightningStep(TrainStep):
@@ -43,6 +46,9 @@ class LightningStep(TrainStep):
         """This process's rows of the batch, divided by an even share. None in one process."""
         self._manual_loss: Tensor | None = None
         """The loss of the batch's last `manual_backward`."""
+        how = parts.precision, parts.device, self.ranks, is_metric
+        measure = partial(cast("LightningTask", self.task).trial_batch, self.model)
+        self._trial = SplitTrial(self.model, self.task, measure, *how)
 
     def make_updates(self) -> None:
         driver, counter, ranks = self._driver, self.task.counter, self.ranks
@@ -60,14 +66,16 @@ class LightningStep(TrainStep):
             # A batch without rows is filler, which the module's metrics must not count.
             with nullcontext() if rows else driver.keeping(is_metric):
                 batch = driver.transferred(batch, 0)
-                loss = self._run_batch(batch, first + offset, offset == 0, is_last)
+                loss = self._run_batch(batch, rows, first + offset, offset == 0, is_last)
             if isinstance(loss, Tensor):
                 losses.append((loss.detach().reshape(()), rows))
         driver.logbook.rows = None
         self.loss = self._mean(losses)
         driver.batches_done, driver.is_after_step = first + len(self.micro_batches), True
 
-    def _run_batch(self, batch: Batch, index: int, is_first: bool, is_last: bool) -> object:
+    def _run_batch(
+        self, batch: Batch, rows: int, index: int, is_first: bool, is_last: bool
+    ) -> object:
         """Make the module's calls for one batch, and return its loss if it has one."""
         driver, optimizers = self._driver, self._driver.optimizers
         self._manual_loss, driver.batch_index = None, index
@@ -78,13 +86,16 @@ class LightningStep(TrainStep):
         outputs: list[dict[str, ModelOutput]] = []
 
         def closure() -> Tensor | None:
+            work = partial(self._run_passes, index=index, is_first=is_first, is_last=is_last)
+            stale = self.optimizers[DEFAULT].parameters() if is_first else ()
             with torch.enable_grad():
-                outputs.append(self._training_step(batch, index))
-                if is_first:
-                    self._zero_grad(index)
-                return self._automatic_backward(outputs[-1].get("loss"), average=is_last)
+                outputs.append(self.passes.run(work, [(batch, rows)], self._trial, stale))
+            loss = outputs[-1].get("loss")
+            return None if loss is None else loss.detach() / driver.settings.accumulate
 
         if not optimizers.is_automatic:
+            if rows > (self.passes.rows or rows):
+                raise ConfigError("trainer.micro_batch can't be used with manual optimization.")
             outputs.append(self._training_step(batch, index))
         elif not is_last:
             closure()
@@ -104,6 +115,35 @@ class LightningStep(TrainStep):
                 given["loss"] = loss.detach() / driver.settings.accumulate
             driver.emit("on_train_batch_end", given, batch, index)
         return outputs[0].get("loss", self._manual_loss)
+
+    def _run_passes(
+        self, parts: list[MicroBatch], index: int, is_first: bool, is_last: bool
+    ) -> dict[str, ModelOutput]:
+        """`training_step` and the backward pass on a batch's parts, each weighted by its rows."""
+        driver, passes, rows = self._driver, self.passes, sum(own for _, own in parts)
+        means: dict[str, Tensor] = {}
+        total: dict[str, Tensor] = {}
+        for number, (part, own) in enumerate(parts, start=1):
+            # The metrics count each row once, and no filler.
+            with driver.trial() if number <= passes.done or (rows and not own) else nullcontext():
+                book, earlier = driver.logbook, dict(driver.logbook.of_steps)
+                book.rows = own
+                output = self._training_step(part, index)
+            passes.done, loss = max(passes.done, number), output.get("loss")
+            if len(parts) > 1 and loss is not None:
+                loss = loss * (share := own / (rows or 1))
+                output = total = {"loss": total.get("loss", 0) + loss.detach()}
+                for name, value in book.of_steps.items():
+                    if value is not earlier.get(name):
+                        means[name] = means.get(name, 0) + value * share
+            if is_first and number == 1:
+                self._zero_grad(index)
+            passes.is_spoilt = not is_first  # The gradients of earlier batches would be lost.
+            self._automatic_backward(loss, is_last, is_end=number == len(parts))
+        driver.logbook.rows = rows
+        driver.logbook.of_steps |= means
+        driver.logbook.latest |= means
+        return total or output
 
     def _training_step(self, batch: Batch, index: int) -> dict[str, ModelOutput]:
         with autocast(self.parts.precision, self.parts.device):
@@ -128,16 +168,19 @@ class LightningStep(TrainStep):
         else:
             self.gradients.clear(only.parameters())
 
-    def _automatic_backward(self, loss: Tensor | None, average: bool) -> Tensor | None:
+    def _automatic_backward(self, loss: Tensor | None, average: bool, is_end: bool) -> None:
+        """Only a batch's last pass, `is_end`, is shown to the hooks."""
         if loss is None:
-            if average:
+            if average and is_end:
                 self._average()
-            return None
+            return
         # Lightning weights accumulated batches equally, whatever their rows.
         if (accumulate := self._driver.settings.accumulate) > 1:
             loss = loss / accumulate
-        self._backward(loss, average)
-        return loss.detach()
+        if is_end:
+            self._backward(loss, average)
+        else:
+            self._add_gradients(loss)
 
     def manual_backward(self, loss: Tensor, *args: object, **options: object) -> None:
         self._manual_loss = loss.detach().mean()
@@ -145,6 +188,12 @@ class LightningStep(TrainStep):
 
     def _backward(self, loss: Tensor, average: bool, *args: object, **options: object) -> None:
         self._driver.emit("on_before_backward", loss)
+        self._add_gradients(loss, *args, **options)
+        if average:
+            self._average()
+        self._driver.emit("on_after_backward")
+
+    def _add_gradients(self, loss: Tensor, *args: object, **options: object) -> None:
         if self._share is not None:
             loss = loss * self._share
 
@@ -153,9 +202,6 @@ class LightningStep(TrainStep):
 
         is_own = args or options or "backward" in self._driver.own
         self.gradients.backward(loss, run=by_module if is_own else None)
-        if average:
-            self._average()
-        self._driver.emit("on_after_backward")
 
     def _average(self) -> None:
         self.gradients.average(each for each in self._module.parameters() if each.requires_grad)

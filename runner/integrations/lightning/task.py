@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.common.failures import is_out_of_memory
 from runner.common.signatures import signature
 from runner.common.tensors import rng
-from runner.common.types import Batch, StateDict
+from runner.common.types import Batch, ModelOutput, StateDict
 from runner.config import Config
 from runner.data.splits import Splits
 from runner.distributed.ranks import Ranks
@@ -32,7 +33,7 @@ from runner.integrations.lightning.classes import (
 from runner.integrations.lightning.data import datamodule_arguments, may_have, splits_reader
 from runner.integrations.lightning.driver import Driver
 from runner.integrations.lightning.fit_events import FitEnd, FitEvents
-from runner.integrations.lightning.logbook import short_name, short_names
+from runner.integrations.lightning.logbook import Logbook, short_name, short_names
 from runner.integrations.lightning.predict import PredictStep
 from runner.integrations.lightning.stand_in import TrainerSettings, warn_of_trainer_attributes
 from runner.integrations.lightning.step import LightningStep
@@ -201,6 +202,28 @@ class LightningTask(Task, SplitEvents):
             result.output = batches.main_output(batches.call(model, inputs))
         return result
 
+    def trial_batch(self, model: nn.Module, batch: Batch) -> BatchResult:
+        """The loss and the logged means of the step in progress, unseen by callbacks and logs."""
+        driver, before = self._driver, (self._driver.logbook, self._driver.is_trial)
+        driver.logbook, driver.is_trial = (book := Logbook(driver)), True
+        book.rows = 1
+        try:
+            if self._pass is None:
+                returned = driver.call_step("training_step", batch, driver.batch_index)
+            else:
+                returned = self._pass.try_batch(batch)
+        except Exception as error:
+            if book.entries[driver.stage] and is_out_of_memory(error):
+                raise ConfigError("memory ran out after the step had logged values") from None
+            raise
+        finally:
+            driver.logbook, driver.is_trial = before
+        given = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        if self._pass is None and given.keys() - {"loss"} and driver.hears("on_train_batch_end"):
+            raise ConfigError("on_train_batch_end reads the step's outputs for a whole batch")
+        is_loss = isinstance(loss := given.get("loss"), Tensor) and loss.numel() == 1
+        return BatchResult(loss.reshape(()) if is_loss else torch.zeros(()), values=book.means())
+
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
         finished, self._pass = self._pass, None
         return metrics if finished is None else finished.finish(metrics, self.loss_name)
@@ -270,12 +293,19 @@ class HeldOutPass:
     def start_set(self, name: str) -> None:
         self._loader, self._index = self._sets.index(name), 0
 
+    @property
+    def _position(self) -> tuple[int, ...]:
+        return (self._index, self._loader) if len(self._sets) > 1 else (self._index,)
+
+    def try_batch(self, batch: Batch) -> ModelOutput:
+        batch = self._driver.transferred(batch, self._loader)
+        return self._driver.call_step(self._step, batch, *self._position)
+
     def run_batch(self, batch: Batch, rows: int) -> tuple[Batch, Tensor | None]:
         """Run a batch. Returns the batch as the module's step got it, and that step's loss."""
         driver, several = self._driver, len(self._sets) > 1
         driver.logbook.rows, driver.logbook.loader = rows, self._loader if several else None
-        position = (self._index, self._loader) if several else (self._index,)
-        self._index += 1
+        position = self._position
         is_cast = torch.is_autocast_enabled(kind := driver.device.type)  # For the step alone.
         kept = nullcontext() if rows else driver.keeping(is_module_or_metric)
         with kept, torch.autocast(kind, enabled=False):
@@ -285,6 +315,7 @@ class HeldOutPass:
                 returned = driver.call_step(self._step, batch, *position)
             driver.emit(f"on_{self._prefix}_batch_end", returned, batch, *position)
         driver.logbook.rows = driver.logbook.loader = None
+        self._index += 1
         if isinstance(returned, Mapping):
             named = (v for k, v in returned.items() if short_name(str(k), self._stage) == "loss")
             returned = next(named, None)
