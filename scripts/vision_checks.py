@@ -188,7 +188,7 @@ def test_masks_move_with_their_images(transform):
     mask = np.zeros((64, 64), np.int16)
     mask[10:40, 20:50] = 7
     own = OwnTransform(transform, has_masks=True)
-    own.settle(ImageFormat(32, 32, 3), 64, {}, None, None)
+    own.settle(ImageFormat(32, 32, 3), 64, False, {}, None, None)
     image = (30 * mask[..., None].repeat(3, 2)).astype(np.uint8)
     images, masks = own.apply([image] * 20, [mask] * 20, range(20))
     assert ((np.array(images)[..., 0] > 105) * 7 == np.array(masks)).mean() > 0.95

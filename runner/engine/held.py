@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from functools import reduce
-from inspect import isclass
+from inspect import getmodule
 from itertools import islice
 from operator import getitem
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -18,11 +19,20 @@ from runner.common import findings
 from runner.common.tensors.digests import checksum_of
 from runner.common.tensors.held import SETTINGS, Keeper
 from runner.common.tensors.rebuild import Held
-from runner.common.tensors.settings import ModelSettings
-from runner.common.tensors.walk import TEMPORARY, Kind, Walk, has_state_dict, is_local_module
+from runner.common.tensors.walk import (
+    TEMPORARY,
+    Globals,
+    Kind,
+    Node,
+    Walk,
+    has_state_dict,
+    is_local_module,
+    public,
+)
 from runner.common.trees import leaves
 from runner.common.types import StateDict
 from runner.common.words import first_few
+from runner.engine.attributes import ModelAttributes
 from runner.loading.dataset_state import held_generators, unwrapped
 from runner.store.snapshot import is_plain_tensor, is_shard
 from runner.tasks.base import stateful_parts
@@ -58,8 +68,10 @@ class HeldState:
         roots = {"model": model, "trainer": trainer, **optimizers, "task": task}
         roots |= {"task.val_model.module": models[1], **hooks, **getattr(task, "holders", dict)()}
         self.keeper.add(roots)
-        self.settings = ModelSettings(models[1])
-        self._globals = self._summarise_globals()
+        self.attributes = ModelAttributes(models[1])
+        self._modules: dict[str, Globals] = {}
+        self._globals: dict[str, str] = {}
+        self._held: set[int] = set()
 
     def add_data(self) -> None:
         """Add the data sets of this `fit`. Samplers and streams are their loaders' to restore."""
@@ -74,6 +86,22 @@ class HeldState:
             roots[f"data.{split}"] = dataset
         walk.close(trainer.counter)
         self.keeper.add(roots | {"trainer.counter": trainer.counter})
+        self._add_globals()
+
+    def _add_globals(self) -> None:
+        """Add the user's modules that define what is held, and those that they import."""
+        code = (e.value for e in self.keeper.initial.values() if e.kind is Kind.CODE)
+        homes = sorted({str(getattr(each, "__module__", "")) for each in code})
+        for name in homes:
+            if name not in self._modules and is_local_module(name):
+                self._modules[name] = Globals(sys.modules[name])
+                for value in vars(sys.modules[name]).values():
+                    if isinstance(value, ModuleType | FunctionType):
+                        homes.append(getattr(getmodule(value), "__name__", ""))
+        self._held = set(self.keeper.initial)
+        # These come last, so that an object which the model or the data holds is named after them.
+        self.keeper.add({f"globals.{name}": each for name, each in self._modules.items()})
+        self._globals = self._globals or self._summarise_globals()
 
     def check(self) -> None:
         """Fail if anything has changed that can't be saved. Every process must call this."""
@@ -84,10 +112,11 @@ class HeldState:
 
     def state_dict(self, rest: StateDict) -> tuple[StateDict, StateDict]:
         """This process's state, and its arrays apart. Arrays that are in `rest` become its keys."""
+        unheld = self._leave_out_unheld_globals()
         held, trainer = self.keeper.save(), self._trainer
         own: StateDict = {**held, "arrays": {}}
         arrays = {n: v.detach() if isinstance(v, Tensor) else v for n, v in held["arrays"].items()}
-        own["globals"] = sorted(dict(self._summarise_globals().items() - self._globals.items()))
+        own["globals"] = unheld
         if any("as_started" in record for record in own["objects"].values()):
             own["budget"] = self._budget()
         if trainer.ranks.size > 1:  # A process stores only the arrays that differ from the first's.
@@ -103,8 +132,9 @@ class HeldState:
         refuse_unsaved([{"held": own}])
         if is_last and (names := own.get("globals")):
             findings.decide(
-                f"Training had changed {first_few(names)}, and no checkpoint holds a global "
-                "variable. If training depends on it, this resume is not exact."
+                f"Training had changed {first_few(names)}, which no checkpoint holds, so that "
+                "module's variables start anew. If training depends on them, this resume "
+                "is not exact."
             )
         arrays = state["held_arrays"] | own["arrays"]
         arrays |= {n: reduce(getitem, v, state) for n, v in arrays.items() if isinstance(v, list)}
@@ -112,15 +142,26 @@ class HeldState:
         anew = SETTINGS[:-1] if own.get("budget") == self._budget() else SETTINGS
         self.keeper.load(cast(Held, own | {"arrays": arrays}), is_last, anew if is_last else ())
 
+    def _leave_out_unheld_globals(self) -> list[str]:
+        """Name the changed variables that can't be saved, and leave their whole modules out.
+
+        A flag such as `is_loaded` would be wrong without what it stands for.
+        """
+        names = sorted(dict(self._summarise_globals().items() - self._globals.items()))
+        for name in names:
+            module = self._modules[name.rpartition(".")[0]]
+            self.keeper.walk.ignored[id(module)] = set(vars(module))
+        return names
+
     def _summarise_globals(self) -> dict[str, str]:
-        """The variables of the modules that define the user's classes, besides what is saved."""
-        homes = {e.value.__module__ for e in self.keeper.initial.values() if isclass(e.value)}
-        return {
-            f"{home}.{name}": repr(_outline(value))
-            for home in sorted(filter(is_local_module, homes))
-            for name, value in [*vars(sys.modules[home]).items()]
-            if not (name.startswith("__") or id(value) in self.keeper.initial)
-        }
+        """The user's variables that are too large to save, or hold a library's objects."""
+        found = {}
+        for home, module in self._modules.items():
+            Walk().fill(node := Node(module, Kind.MUTABLE, home))
+            for name, value in public(dict(vars(module))).items():
+                if not (name in node.attributes or id(value) in self._held):
+                    found[f"{home}.{name}"] = repr(_outline(value))
+        return found
 
     def _budget(self) -> list[int | None]:
         return [self._trainer.counter.total_steps, self._trainer.counter.total_epochs]

@@ -395,7 +395,8 @@ class Trainer:
         model = validation_model(self.task, self.model)
         self.ranks.broadcast_buffers(model)
         scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
-        with self.step.meter.clock.timing("evaluation"), self.step.evaluation_weights():
+        watching = self.held.attributes.watching_evaluation()
+        with self.step.meter.clock.timing("evaluation"), self.step.evaluation_weights(), watching:
             return self.ranks.with_weights(model, scoring, casts=True)
 
     def _loaders(self, data: Data, split: str, loading: Batching) -> dict[str, Loader]:

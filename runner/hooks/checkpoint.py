@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from runner.common.files.atomic import sync, writing
 from runner.common.status import Status
-from runner.common.tensors.settings import Setting
 from runner.common.tensors.torch_compat import versioned
 from runner.common.types import StateDict
 from runner.data.array_data import ArrayData
 from runner.data.mapped import MappedFile, files_held_by
 from runner.distributed.ranks import Ranks
 from runner.engine import state
+from runner.engine.attributes import packed
 from runner.engine.held import refuse_unsaved
 from runner.engine.hook import Hook, Schedule, Stage
 from runner.engine.trainer import Trainer
@@ -36,7 +36,7 @@ from runner.store.snapshot import (
     odd_entries,
     spill,
 )
-from runner.store.weights import OF_TASK, Ranking, is_finite, write_weights
+from runner.store.weights import OF_TASK, Ranking, is_finite, pruned_like, write_weights
 from runner.tasks.inspection import validation_model
 
 
@@ -73,7 +73,7 @@ class Checkpoint(Hook):
         self.extra, self.after_saving = dict(extra or {}), after_saving
         self.best: HostState | None = None
         """The weights of the best evaluation so far."""
-        self._best_settings: dict[str, Setting] = {}
+        self._best_changes: StateDict = {}
         self._ranking = Ranking(self.folder.weights("best").parent, best)
         self._best_is_current: Callable[[], bool] = lambda: False
         self._writer = BackgroundWriter()
@@ -139,7 +139,7 @@ class Checkpoint(Hook):
             self._write_weights(trainer, f"best-{step:08d}", weights, step)
             self._remove_unranked()
         if monitor.improved:
-            self._best_settings = trainer.held.settings.changed()
+            self._best_changes = trainer.held.attributes.changed()
             self._keep_best(trainer, weights, step)
 
     def _keep_best(self, trainer: Trainer, weights: HostState, step: int) -> None:
@@ -192,7 +192,7 @@ class Checkpoint(Hook):
         of_model = _tensors_under(snapshot, "model/")
         last = self._unsharded(self.copy_weights(trainer)) if differs else of_model
         optimizers = [f"step/optimizers/{name}/optimizer/" for name in trainer.step.optimizers]
-        conventions = {**trainer.task.conventions, **trainer.held.settings.changed()}
+        conventions = {**trainer.task.conventions, **packed(trainer.held.attributes.changed())}
         afterwards = self.after_saving(trainer) if self.after_saving else None
 
         def write() -> None:
@@ -272,15 +272,16 @@ class Checkpoint(Hook):
                 spill(last, self.folder.path)
             try:
                 _load_weights(model, self.best, trainer)
-                with trainer.held.settings.as_they_were(self._best_settings):
+                with trainer.held.attributes.as_they_were(self._best_changes):
                     yield model
             finally:
                 _load_weights(model, last, trainer)
 
     def _write_weights(self, trainer: Trainer, which: str, weights: StateDict, step: int) -> None:
         self._check_data()
-        settings = self._best_settings if which == "best" else trainer.held.settings.changed()
-        conventions, weights = {**trainer.task.conventions, **settings}, self._unsharded(weights)
+        changed = self._best_changes if which == "best" else trainer.held.attributes.changed()
+        conventions = {**trainer.task.conventions, **packed(changed)}
+        weights = self._unsharded(weights)
         durable = which not in ("best", "last")  # A checkpoint can restore those two.
 
         def write() -> None:
@@ -325,11 +326,15 @@ class Checkpoint(Hook):
     def state_dict(self) -> StateDict:
         # Best weights from this very step are in the checkpoint already.
         best = None if self._best_is_current() else self.best
-        return {"best": best, "ranking": [*self._ranking.entries], "settings": self._best_settings}
+        return {
+            "best": best,
+            "ranking": [*self._ranking.entries],
+            "settings": self._best_changes,
+        }
 
     def load_state_dict(self, state: StateDict) -> None:
         self.best = None if state["best"] is None else HostState(state["best"])
-        self._best_settings = state.get("settings", {})
+        self._best_changes = state.get("settings", {})
         self._ranking.load(state.get("ranking", []))
 
 
@@ -405,6 +410,7 @@ def _load_weights(model: nn.Module, weights: StateDict, trainer: Trainer) -> Non
     for name, weight in _task_parameters(trainer).items():
         weight.copy_(weights.get(name, weight))
     weights = {name: value for name, value in weights.items() if not name.startswith(OF_TASK)}
+    weights = pruned_like(weights, present)
     state = present | weights | Snapshot.of(odd_entries(weights)).state()
     model.load_state_dict(versioned(state, present))
 

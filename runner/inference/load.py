@@ -15,7 +15,6 @@ from torch import nn
 from runner.common import findings
 from runner.common.counter import Counter
 from runner.common.failures import user_frames
-from runner.common.tensors.settings import ROOT, ModelSettings
 from runner.common.types import StateDict
 from runner.common.words import argument
 from runner.config import Config
@@ -23,6 +22,7 @@ from runner.data.arrays.preprocessing import ArrayPreprocessing, SeveralArrays
 from runner.data.preprocessing import Preprocessing, load_preprocessing
 from runner.display.output import Output
 from runner.distributed.ranks import Ranks
+from runner.engine.attributes import ROOT, ModelAttributes, unpacked
 from runner.errors import ConfigError, DataError, UserError
 from runner.experiment import damage
 from runner.experiment.assembly.classes import positive_class, positive_id
@@ -171,9 +171,9 @@ def load(
     model = validation_model(task, built.model).eval()
     step = _load_weights(model, path)
     stored = weights_conventions(path)
-    if settings := {key: stored.pop(key) for key in [*stored] if key.startswith(ROOT)}:
+    if changed := unpacked({key: stored.pop(key) for key in [*stored] if key.startswith(ROOT)}):
         given = tuple(key[key.rfind(".") :] for key in opened.overridden if key.startswith(ROOT))
-        ModelSettings(model).set({k: v for k, v in settings.items() if not k.endswith(given)})
+        ModelAttributes(model).set({k: v for k, v in changed.items() if not k.endswith(given)})
     task.conventions = {**task.conventions, **stored}
     trained = Trained(opened, config, task, model, device, which, step, inputs, notes)
     task_weights = weights_of_task(path)

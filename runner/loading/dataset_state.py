@@ -179,6 +179,8 @@ def _state_of(owner: Data, keeper: Keeper | None) -> StateDict:
 class _OrderWalk(Walk):
     """Keeps to a sampler's own state, such as its epoch count. Data is too large."""
 
+    compares_tables = False
+
     def kind_of(self, value: object) -> Kind:
         """A position never rewinds a model, or whatever a function can reach."""
         kind = super().kind_of(value)

@@ -94,6 +94,22 @@ def weights_of_task(path: Path) -> dict[str, Tensor]:
         return {key.removeprefix(OF_TASK): file.get_tensor(key).clone() for key in keys}
 
 
+def pruned_like(weights: StateDict, wanted: StateDict) -> StateDict:
+    """The same weights, with a mask of `torch.nn.utils.prune` just where `wanted` has one."""
+    weights = dict(weights)
+    for name in _pruned(weights) & wanted.keys():
+        weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
+    for name in _pruned(wanted) & weights.keys():
+        weights[f"{name}_mask"] = torch.ones_like(weights[name])
+        weights[f"{name}_orig"] = weights.pop(name)
+    return weights
+
+
+def _pruned(weights: StateDict) -> set[str]:
+    names = {key.removesuffix("_orig") for key in map(str, weights) if key.endswith("_orig")}
+    return {name for name in names if f"{name}_mask" in weights and name not in weights}
+
+
 class Ranking:
     """The `count` best values with their steps. A count of 1 keeps none: see best.safetensors."""
 

@@ -19,7 +19,6 @@ from torch import nn
 
 import runner
 
-CALLS = [0]
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -119,8 +118,8 @@ class Net(nn.Sequential):
 
     def forward(self, x):
         if self.training and self.habit == "global":
-            CALLS[0] += 1
-            x = x + CALLS[0]
+            os.environ["CALLS"] = calls = os.environ.get("CALLS", "") + "."
+            x = x + len(calls)
         return super().forward(x)
 
 

@@ -307,16 +307,12 @@ def test_a_dry_run_proves_a_resume_or_names_what_differs(folder):
 ANNEALED = """
 import torch
 
-STEPS = 0
-
 class Net(torch.nn.Linear):
     def __init__(self, temperature=1.0):
         super().__init__(4, 2)
         self.temperature, self.length, self.table = temperature, 0, None
 
     def forward(self, x):
-        global STEPS
-        STEPS += 1
         if self.length < 2:
             self.length, self.table = 2, torch.ones(2)
         self.temperature *= 0.5 if self.training else 1
@@ -334,8 +330,7 @@ def test_eval_uses_an_attribute_as_it_was_when_the_weights_were_saved(project):
     config = "model: {_target_: net.Net, temperature: 1.0}\ndata: {_target_: net.rows}\n"
     project.write("conf/config.yaml", config)
     project.run("train", "run.dir=a", "trainer.epochs=2", "split.test=0.2")
-    done = project.run("resume", "a", "trainer.epochs=3")
-    assert "had changed net.STEPS" in " ".join((done.out + done.err).split())
+    project.run("resume", "a", "trainer.epochs=3")
     rows = [json.loads(line) for line in Path("a/metrics.jsonl").read_text().splitlines()]
     logged = [row["val/loss"] for row in rows if "val/loss" in row]
 
@@ -347,3 +342,172 @@ def test_eval_uses_an_attribute_as_it_was_when_the_weights_were_saved(project):
     assert logged[-1] == loss("val", "--weights", "last")
     assert loss("test") == rows[-1]["test/loss"]
     assert loss("val", "model.temperature=9") != min(logged)
+
+
+EDITED = """
+import multiprocessing, pandas, runner, torch
+import shifts
+
+STEPS, NOTES = 0, {"seen": []}
+
+class Row:
+    shift = 0.0
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.x = torch.randn(1100, 4, generator=torch.Generator().manual_seed(0))
+        self.frame = pandas.DataFrame({"y": [0, 1] * 550, "kind": "a"}).astype({"kind": "category"})
+        self.dicts = [{"shift": 0.0} for _ in self.x]
+        self.lists, self.objects = [["name", 0.0] for _ in self.x], [Row() for _ in self.x]
+        self.shared = multiprocessing.Value("d", 0.0)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, n):
+        shift = self.dicts[n]["shift"] + self.lists[n][1] + self.objects[n].shift
+        shift += self.shared.value + shifts.SHIFT + (STEPS + len(NOTES["seen"])) / 100
+        shift += float(self.frame["new"].iat[n]) if "new" in self.frame else 0
+        return self.x[n] + shift, int(self.frame["y"].iat[n])
+
+def data():
+    return {"train": Rows()}
+
+class Edits(runner.Hook):
+    def on_step_end(self, trainer):
+        global STEPS
+        STEPS += 1
+        if trainer.counter.step == 1:
+            rows = trainer.train_data.dataset
+            rows.frame.loc[:500, "y"], rows.frame["new"] = 1, rows.x[:, 0].numpy()
+            for n in range(0, 1100, 2):
+                rows.dicts[n]["shift"], rows.lists[n][1], rows.objects[n].shift = 0.1, 0.2, 0.3
+            rows.shared.value, shifts.SHIFT = 0.4, 0.5
+            NOTES["seen"].append(1)
+"""
+
+
+@pytest.mark.slow
+def test_globals_shared_values_and_edits_to_tables_survive_resumes(project):
+    project.write("net.py", EDITED)
+    project.write("shifts.py", "SHIFT = 0.0")
+    config = "data: {_target_: net.data}\nhooks: {edits: {_target_: net.Edits}}\nsplit: {val: 0}"
+    project.write("conf/config.yaml", config)
+    project.run("train", "run.dir=a", "trainer.steps=6")
+    project.run("train", "run.dir=b", "trainer.steps=2")
+    for steps in (4, 6):
+        project.run("resume", "b", f"trainer.steps={steps}")
+    assert same(load_file("a/weights/last.safetensors"), load_file("b/weights/last.safetensors"))
+
+
+LAZY = """
+import torch
+
+TABLE, IS_LOADED = None, False
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, x):
+        global TABLE, IS_LOADED
+        if not IS_LOADED and self.training and len(x) == 7:
+            TABLE, IS_LOADED = torch.ones(2**23), True
+        return super().forward(x) * (TABLE[0] if IS_LOADED else 1)
+
+def rows():
+    x = torch.randn(15, 4, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(x, torch.arange(15) % 2)
+"""
+
+
+@pytest.mark.slow
+def test_a_flag_is_not_restored_without_the_large_global_that_it_stands_for(project):
+    project.write("net.py", LAZY)
+    project.write("conf/config.yaml", "model: {_target_: net.Net}\ndata: {_target_: net.rows}")
+    project.run("train", "run.dir=a", "trainer.epochs=1", "split.val=0", "loader.batch_size=8")
+    done = project.run("resume", "a", "trainer.epochs=2")
+    assert "had changed net.TABLE" in " ".join((done.out + done.err).split())
+
+
+@pytest.mark.parametrize("change", ["moved in place", "replaced"])
+def test_a_data_frame_that_gets_other_rows_stops_the_run(tmp_path, change):
+    pandas = pytest.importorskip("pandas")
+
+    def data():
+        rows = lab.rows()
+        rows.frame = pandas.DataFrame({"y": [1, 0]})
+        return rows
+
+    def sort(trainer):
+        rows = trainer.train_data.dataset
+        rows.frame = rows.frame.sort_values("y") if change == "replaced" else rows.frame
+        rows.frame.loc[2] = 1
+
+    with pytest.raises(CheckError, match=f"data.train.frame .*{change}"):
+        train(tmp_path, lambda: (nn.Linear(4, 2), None, Keeps(sort)), data=data)
+
+
+DRIFTING = """
+import numpy, runner, torch
+from torch.nn.utils import prune
+
+class Net(torch.nn.Linear):
+    def __init__(self, bank=1):
+        super().__init__(4, 2)
+        self.mean, self.late, self.cut = torch.zeros(4), torch.zeros(4), None
+        self.register_buffer("scale", torch.ones(2), persistent=False)
+        self.shifts, self.counts, self.bank = [0.0], numpy.zeros(2), torch.zeros(bank)
+        self.outputs = []
+
+    def forward(self, x):
+        if self.training:
+            self.mean += 0.1
+            self.scale, self.cut = self.scale * 2, x.mean().item()
+            self.shifts.append(self.shifts[-1] + 0.2)
+            self.counts[0] += 0.3
+            self.bank += 1
+            self.outputs.append(torch.zeros(2**19))
+        self.shown = x.clone()
+        out = super().forward(x - self.mean + self.late + self.shifts[-1] + (self.cut or 0))
+        return (out + torch.tensor(self.counts).float()) * self.scale
+
+class Prunes(runner.Hook):
+    def on_epoch_start(self, trainer):
+        if trainer.counter.epoch == 2:
+            prune.l1_unstructured(trainer.model, "weight", 0.5)
+            trainer.model.late += 1
+
+def rows():
+    x = torch.randn(3, 40, 4, generator=torch.Generator().manual_seed(0))
+    train, val, _ = (torch.utils.data.TensorDataset(each, torch.arange(40) % 2) for each in x)
+    return {"train": train, "val": val, "test": val}
+"""
+
+
+@pytest.mark.slow
+def test_the_test_and_eval_see_unregistered_tensors_and_masks_as_validation_did(project):
+    project.write("net.py", DRIFTING)
+    config = "model: {_target_: net.Net}\ndata: {_target_: net.rows}\n"
+    project.write("conf/config.yaml", config + "hooks: {prunes: {_target_: net.Prunes}}")
+    project.run("train", "run.dir=a", "trainer.epochs=2", "allow=[all]")
+    project.run("resume", "a", "trainer.epochs=3")
+    rows = [json.loads(line) for line in Path("a/metrics.jsonl").read_text().splitlines()]
+    logged = [row["val/loss"] for row in rows if "val/loss" in row]
+
+    assert rows[-1]["test/loss"] == min(logged) < logged[-1]
+    for weights, wanted in (("best", min(logged)), ("last", logged[-1])):
+        found = project.run("eval", "a", "--json", "--split", "val", "--weights", weights).json
+        assert found["metrics"]["val/loss"] == pytest.approx(wanted)
+    assert load_file("a/weights/best.safetensors").keys() == {"weight", "bias"}
+    loaded = runner.load("a").model
+    assert not loaded.outputs and not hasattr(loaded, "shown")
+
+
+@pytest.mark.slow
+def test_eval_stops_if_a_changed_tensor_was_too_large_to_keep(project):
+    project.write("net.py", DRIFTING)
+    config = "model: {_target_: net.Net, bank: 5000000}\ndata: {_target_: net.rows}"
+    project.write("conf/config.yaml", config)
+    project.run("train", "run.dir=a", "trainer.steps=1", "allow=[held_out_copies,mixed_rows]")
+    assert "Training changed model.bank" in project.run("eval", "a", code=2).err

@@ -27,6 +27,7 @@ from runner.common.tensors.digests import checksum_of
 from runner.common.tensors.memory_layout import is_dense, is_strided
 from runner.common.tensors.rebuild import LOCKS, Held, Rebuilding, imported, inner_codes, name_of
 from runner.common.tensors.rng import generator_state
+from runner.common.tensors.tables import Frame, RowList, table_of
 from runner.common.tensors.walk import CONTAINERS, REGISTERS, VALUES, Kind, Node, Walk
 from runner.common.trees import ABSENT
 from runner.common.types import StateDict
@@ -50,6 +51,7 @@ class Keeper:
         self.names: dict[int, str] = {}
         self.initial: dict[int, Node] = {}
         self.checksums: dict[int, object] = {}
+        self.tables: dict[int, RowList | Frame] = {}
         self.started: dict[int, Node] = {}
         """Each object as the start hooks left it. Those that they made, they make again."""
         self.moved: dict[str, set[str]] = {}
@@ -64,6 +66,8 @@ class Keeper:
                 self.initial[key] = self._name(node, "")
             if node.kind is Kind.ARRAY and key not in self.walk.closed:
                 self.checksums[key] = checksum_of(cast(Tensor, node.value), node.is_data)
+            elif table := table_of(node, self.walk):
+                self.tables[key] = table
 
     def mark_start(self) -> None:
         """Call this after the code that runs again on a resume, and before the last `load`."""
@@ -134,6 +138,12 @@ class _Saving:
             record = self._parts(node, None if self._whole else initial)
         elif node.kind is Kind.SEALED and isinstance(value, Iterator):
             self._refuse(node)
+        if table := keeper.tables.get(key):
+            if isinstance(table, Frame) and table.has_other_rows(node):
+                node.is_excused &= not node.is_data
+                self._refuse(node, "has its rows added, dropped or moved in place")
+            elif edits := list(table.edits(node)):
+                record["edits"] = edits
         if record:
             self.held["objects"][name] = record
 
@@ -155,6 +165,10 @@ class _Saving:
             "deleted": [key for key, value in gone if kind_of(value) is not Kind.SERVICE],
         }
         record = {key: part for key, part in record.items() if part}
+        for key in now.keys() - same if node.is_data else ():  # Only a new frame may be a cache.
+            was_frame = isinstance(self._keeper.tables.get(id(old.get(key))), Frame)
+            if was_frame and key not in as_started and kind_of(now[key]) is Kind.SEALED:
+                self.held["unsaved"].append(f"{node.path_of(key)} is replaced by a new DataFrame")
         if isinstance(node.value, nn.Module):
             return record | self._hooks(node, initial, started)
         has_items = isinstance(node.value, CONTAINERS) or node.kind in (Kind.BUILT, Kind.CONSUMED)
@@ -217,6 +231,8 @@ class _Saving:
             return {"code": name_of(value), "inner": place} | self._parts(node, None)
         if isinstance(value, logging.Logger):
             return {"logger": value.name}
+        if walk.is_shared_value(type(value)) and id(value) in self._keeper.names:
+            return self._parts(node, None)
         if node.kind is Kind.SERVICE or walk.is_service(cast(type, type(value))):
             self._lacking += [] if name_of(type(value)) in LOCKS else [node]
             return {}

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from runner.common.tensors import walk
 from runner.common.tensors.memory_layout import is_strided
 from runner.common.tensors.rng import set_generator_state
+from runner.common.tensors.tables import apply_edit
 from runner.common.tensors.torch_compat import forward_hooks
 from runner.common.tensors.walk import Kind
 from runner.common.trees import ABSENT
@@ -107,6 +108,8 @@ class Rebuilding:
             value = self._make(record)
         if name not in self.present:
             self.rebuilt[name] = value
+        for edit in record.get("edits", ()) if value is not ABSENT else ():
+            apply_edit(value, *edit)
         if "state" in record:
             set_generator_state(value, record["state"])
         elif value is not ABSENT and _kind_of(value) in (Kind.MUTABLE, Kind.CODE):
@@ -193,7 +196,7 @@ class Rebuilding:
                 is_set_anew = type(stored) in self.anew and key in record.get("as_started", ())
                 is_set_anew = is_set_anew and hasattr(value, key)
                 if not is_set_anew and (part := self._find(stored)) is not ABSENT:
-                    _set_attribute(value, key, part)
+                    set_attribute(value, key, part)
             if "items" in record:
                 _set_items(value, list(map(self._find, record["items"])))
             elif "series" in record:
@@ -211,7 +214,7 @@ def _set_hooks(module: nn.Module, lost: list[object], gained: list[object]) -> N
         module.register_forward_pre_hook(cast(Callable[..., None], hook))
 
 
-def _set_attribute(owner: object, key: str, value: object) -> None:
+def set_attribute(owner: object, key: str, value: object) -> None:
     register, _, name = key.rpartition(".")
     if isinstance(owner, nn.Module) and register in (*walk.REGISTERS, walk.TEMPORARY):
         vars(owner).pop(name, None)

@@ -1,12 +1,15 @@
 """Visiting all that users' objects hold: attributes, items, closures and their classes' values."""
 
 import hashlib
+import itertools
+import math
 import os
 import random
 import re
 import sys
+from argparse import Namespace
 from array import array
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -68,6 +71,8 @@ _STATE = ("runner.tasks", "runner.evaluators", "runner.common.counter")
 """The objects of runner\'s that hold state for whoever holds them."""
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
 _TORCH_ATTRIBUTES |= {"_output_capturing_hooks_installed"}  # transformers adds those when needed.
+_PLAIN = (*CONTAINERS, tuple, Counter, SimpleNamespace, Namespace)
+_C_NUMBERS = ("c_bool", "c_byte", "c_short", "c_int", "c_uint", "c_long", "c_float", "c_double")
 _CACHE = re.compile(r"(?i)cache|memo(?!r)")
 _MOST_ROWS_VISITED = 1000
 _LARGEST_CACHE = 2**24
@@ -97,8 +102,17 @@ class Node:
         return f"{self.path}[{key}]"
 
 
+class Globals:
+    """A module of the user's, as an object whose attributes are its variables."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self.__dict__ = vars(module)
+
+
 class Walk:
     """Visits objects breadth first, so that the same objects get the same paths in any process."""
+
+    compares_tables = True
 
     def __init__(self) -> None:
         self.closed: dict[int, object] = {}
@@ -161,6 +175,9 @@ class Walk:
         value, classes = node.value, type(node.value).__mro__
         names = {name for kind in classes for name in vars(kind).get("not_saved", ())}
         names |= self.ignored.get(id(value), set())
+        if isinstance(value, Globals):
+            names |= {k for k, v in node.attributes.items() if _plain_bytes(v) > _LARGEST_CACHE}
+            return names | {*vars(value).get("not_saved", ())}
         names |= {"_iterator"} if isinstance(value, DataLoader) else set()
         if node.is_data and hasattr(type(value), "set_epoch"):  # Its loader sets that anew.
             names |= {"epoch", "_epoch"}
@@ -190,6 +207,8 @@ class Walk:
         elif isinstance(value, type) and self.is_own(value) and not issubclass(value, Enum):
             own = public(vars(value)).items()
             node.attributes = {k: v for k, v in own if not hasattr(type(v), "__get__")}
+        elif is_shared_value(cast(type, type(value))):
+            node.attributes = {"value": cast(SimpleNamespace, value).value}
         elif node.kind is Kind.MUTABLE:
             node.attributes, node.items = _attributes(value), _items(value)
             is_dataset, is_datamodule, saves_itself = _roles(cast(type, type(value)))
@@ -220,7 +239,7 @@ def kind_of_class(kind: type) -> Kind:
         return Kind.RANDOM
     if issubclass(kind, type | FunctionType | BuiltinFunctionType):
         return Kind.CODE
-    if issubclass(kind, nn.Module):
+    if issubclass(kind, nn.Module | Globals) or is_shared_value(kind):
         return Kind.MUTABLE
     bases = [str(base.__module__) for base in kind.__mro__]
     is_machinery = is_within(module, "runner") and not any(is_within(b, *_STATE) for b in bases)
@@ -243,7 +262,12 @@ def kind_of_class(kind: type) -> Kind:
 @lru_cache(4096)
 def is_service(kind: type) -> bool:
     bases = () if issubclass(kind, nn.Module) else kind.__mro__
-    return any(is_within(str(base.__module__), *_SERVICES) for base in bases)
+    return is_shared_value(kind) or any(is_within(str(e.__module__), *_SERVICES) for e in bases)
+
+
+def is_shared_value(kind: type) -> bool:
+    """Whether it is a `multiprocessing.Value`, with or without its lock."""
+    return kind.__name__ == "Synchronized" or kind.__name__ in _C_NUMBERS
 
 
 def are_values(items: list[object]) -> bool:
@@ -269,6 +293,24 @@ def _bytes_in(value: object) -> int:
         return (stride := len(rows) // 100 + 1) * sum(map(_bytes_in, rows[::stride]))
     is_plain = kind_of_class(cast(type, type(value))) is Kind.VALUE
     return sys.getsizeof(value) if is_plain else 2**12 + getattr(value, "nbytes", _LARGEST_CACHE)
+
+
+def _plain_bytes(value: object, depth: int = 3) -> float:
+    """A rough size. It is infinite for code, a model, a data set or a library's object."""
+    kind = kind_of_class(of := cast(type, type(value)))
+    if kind is Kind.ARRAY and not isinstance(value, nn.Parameter):
+        array = cast(Tensor, value)
+        return math.prod(array.shape) * array.itemsize + 2**12
+    if kind in (Kind.VALUE, Kind.RANDOM) or isinstance(value, Enum | itertools.count):
+        return sys.getsizeof(value)
+    if is_shared_value(type(value)):
+        return 0
+    is_own = kind is Kind.MUTABLE and is_local_module(of.__module__) and not _roles(of)[0]
+    if not (depth and (is_own or type(value) in _PLAIN)) or isinstance(value, nn.Module):
+        return math.inf
+    rows = [*getattr(value, "__dict__", {}).values(), *_items(value)]
+    stride = len(rows) // 20 + 1
+    return stride * sum(_plain_bytes(row, depth - 1) for row in rows[::stride])
 
 
 def native_base(kind: type) -> type | None:
@@ -314,6 +356,7 @@ def _roles(kind: type) -> tuple[bool, bool, bool]:
     own = (base for base in kind.__mro__ if not is_within(str(base.__module__), *frameworks))
     has_rows = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
     is_dataset = issubclass(kind, Dataset) or (has_rows and "dataset" in kind.__name__.lower())
+    is_dataset |= kind is Globals  # It too may be large, and hold what can't be saved.
     is_datamodule = hasattr(kind, "train_dataloader") and not is_module
     return is_dataset, is_datamodule, any(savers & vars(base).keys() for base in own)
 

@@ -36,7 +36,7 @@ from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
 from runner.store.migrations import old_defaults, predates_checks, with_targets
 from runner.store.run_folder import RunFolder
-from runner.store.weights import read_weights
+from runner.store.weights import pruned_like, read_weights
 
 
 @dataclass
@@ -230,7 +230,7 @@ def load_weights(
     elif wanted.keys().isdisjoint(weights):
         weights = _inner_weights(weights, wanted)
     versions = (stored, wanted) if weights is stored else (wanted,)
-    weights = (adapt(weights) if adapt else weights) | untouched
+    weights = pruned_like((adapt(weights) if adapt else weights) | untouched, wanted)
     try:  # Try before comparing: while a model loads, it may rename, resize or add tensors.
         model.load_state_dict(versioned(weights, *versions))
         return []
