@@ -11,6 +11,7 @@ from torch import nn
 import runner
 
 loaded = []
+not_saved = ("loaded",)
 
 
 class Noisy(torch.utils.data.Dataset):

@@ -71,6 +71,7 @@ def data(kind="plain", classes=3, train=49, val=101, test=1):
 
 
 LOADED = []
+not_saved = ("LOADED",)
 """The training rows that this process has loaded in the run so far."""
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 import runner
 
 ROWS = []
+not_saved = ("ROWS",)
 """The rows of each batch that the first frozen layer has computed."""
 SCALE = [1.0]
 
