@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.common.files.addresses import with_addresses
 from runner.config import Composer
 from runner.config.overrides import Overrides, as_words
 from runner.config.sources import ConfigDirs
@@ -115,7 +116,7 @@ def evaluate(
 
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
     with using_run("eval", run, words, out, weights, new_code, trust, config_dir) as opened:
-        return evaluate(opened, out, split, threshold, save)
+        return with_addresses(evaluate(opened, out, split, threshold, save))
 
 
 def explain(
@@ -138,7 +139,7 @@ def explain(
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
     columns, name = [by] if isinstance(by, str) else by, None if label is None else str(label)
     with using_run("explain", run, words, out, weights, new_code, trust) as opened:
-        return explain(opened, out, split, columns, name, repeats)
+        return with_addresses(explain(opened, out, split, columns, name, repeats))
 
 
 def predict(
@@ -159,7 +160,7 @@ def predict(
 
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
     with using_run("predict", run, words, out, weights, new_code, trust) as opened:
-        return predict(opened, out, source, output, threshold)
+        return with_addresses(predict(opened, out, source, output, threshold))
 
 
 def export(
@@ -186,7 +187,7 @@ def export(
         raise ConfigError("threshold needs raw=True: no other export gives labels.")
     out, words, new_code = Output(quiet=quiet), as_words(overrides), new_code or not stored_code
     with using_run("export", run, words, out, weights, new_code, trust) as opened:
-        return exporter.checked_export(opened, out)
+        return with_addresses(exporter.checked_export(opened, out))
 
 
 def _run(
@@ -197,7 +198,7 @@ def _run(
         with granted(trust), cells_as_module(overrides) as words:
             result = work(words, output)
         if result.exception is None:
-            return result
+            return with_addresses(result)
         if result.error:
             output.error(result.exception)
         raise result.exception

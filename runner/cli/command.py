@@ -81,10 +81,11 @@ class Reporter:
 
     def document(self, content: object) -> None:
         """With --json, print the document on stdout. Otherwise do nothing."""
+        from runner.common.files.addresses import with_addresses
         from runner.common.files.json_files import to_json
 
         if self.as_json and not self.output.muted:
-            self.stdout.write(to_json(content) + "\n")
+            self.stdout.write(to_json(with_addresses(content)) + "\n")
             self.stdout.flush()
 
     def finish(self, outcome: Outcome) -> NoReturn:

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from runner.cli.command import Debug, Json, Reporter, Run, reporting
+from runner.common.files.addresses import address_of
 from runner.common.files.paths import cache_folder, local_path, size_of
 from runner.common.words import counted, first_few
 from runner.display.output import Output
@@ -17,8 +18,9 @@ from runner.display.text import one_line
 from runner.errors import RunnerError, UserError
 from runner.results import query
 from runner.results.entries import Entry, RunOrSweep, SweepEntry, read_entries
-from runner.results.find import locate, locate_all
+from runner.results.find import current_folders, locate, locate_all, with_copies
 from runner.store import places
+from runner.store.bucket.removal import BucketRemoval
 from runner.store.labels import changing_labels, check_note, check_tag
 from runner.store.places import RUNS, folders_under, is_run_or_sweep
 from runner.store.removal import Removal, cache_entries
@@ -40,7 +42,7 @@ def tag(
             raise UserError("Give the runs and then a tag, as in: runner tag last baseline")
         if not remove:
             check_tag(word)
-        folders = locate_all(names)
+        folders = locate_all(names, "records")
         for entry in read_entries(folders, check_alone=False):
             if remove and word not in entry.tags:
                 report.output.warn(f"{entry.path} has no tag '{word}'.")
@@ -62,7 +64,7 @@ def note(
     debug: Debug = False,
 ) -> None:
     with reporting(as_json, debug) as report:
-        [entry] = read_entries([locate(run)], check_alone=False)
+        [entry] = read_entries([locate(run, "records")], check_alone=False)
         if text is not None:
             check_note(text)
             if entry.note not in ("", text):
@@ -124,9 +126,10 @@ def _plan_removals(
     if not (names or status):
         raise UserError("Name the runs to remove, or give a status: runner rm --status failed")
     conditions = query.status_conditions(status)
+    names = with_copies(names, "records")
     folders = [each for name in names for each in _folders_named(name, may_hold_runs=bool(status))]
     if status:
-        folders = list(map(_unlinked, folders if names else places.folders_here()))
+        folders = list(map(_unlinked, folders if names else current_folders()))
     folders = places.distinct(folders)
     entries = query.select(read_entries(folders, check_alone=False), conditions)
     chosen = {entry.path.resolve() for entry in entries}
@@ -135,7 +138,9 @@ def _plan_removals(
         if entry.path.resolve().parent in chosen and places.is_sweep(entry.path.resolve().parent):
             continue  # This trial is removed with its sweep.
         try:
-            removal = Removal.plan(entry.path, checkpoints)
+            removal = (BucketRemoval if address_of(entry.path) else Removal).plan(
+                entry.path, checkpoints
+            )
         except UserError as error:
             if not status:
                 raise UserError(f"{error}\nNothing was removed.") from None
@@ -180,7 +185,7 @@ def _folders_named(name: str, may_hold_runs: bool) -> list[Path]:
             return inside
         advice = " Name the runs in it, or choose among them with --status." if inside else ""
         raise UserError(f"{name} is not a run or sweep.{advice}")
-    found = locate(name)
+    found = locate(name, "records")
     is_exact = found in (path, RUNS / path) or name in (found.name, Entry(found).name)
     if len(name) < _SHORTEST_ID and not is_exact:
         raise UserError(f"To remove a run by its id, give at least {_SHORTEST_ID} characters.")

@@ -67,7 +67,7 @@ def evaluate(
             runs, words = [*runs, taken[0]], taken[1]
         if file := next((name for name in runs[1:] if Path(name).is_file()), None):
             raise UserError(f"To score that file, give {override('data.path', file)}.")
-        is_several = all_trials or len(runs) > 1 or len(locate_all(runs)) > 1
+        is_several = all_trials or len(runs) > 1 or len(locate_all(runs, "records")) > 1
         if save is not None:
             check_name(save)
 
@@ -189,7 +189,7 @@ def export(
         from runner.results.find import locate
 
         run, words = command.take_run([run, *(overrides or [])], required=True)
-        locate(run)  # Report a mistyped run at once: loading an exporter imports torch.
+        locate(run, "records")  # Report a mistyped run at once: loading an exporter imports torch.
         options = ExportOptions(file, form and form.value, predictions, raw, adapter, threshold)
         exporter = choose_exporter(options)
         if threshold is not None and not exporter.takes_threshold:

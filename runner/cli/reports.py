@@ -10,12 +10,14 @@ from typer import Option
 
 from runner.cli.command import Debug, Json, reporting
 from runner.cli.results import GroupBy, Runs, split_keys, warn_of_damage
+from runner.common.files.addresses import with_addresses
 from runner.common.files.atomic import replacing, write_text, writing
 from runner.common.files.paths import as_private_as, local_path, refuse_foreign
 from runner.common.words import argument, counted
 from runner.errors import UserError, import_extra
 from runner.results.entries import SweepEntry, read_entries
 from runner.results.find import locate_all
+from runner.store.bucket import fetch_runs
 
 _INCHES = (1, 20)
 BandKind = StrEnum("BandKind", ["sd", "ci", "range", "none"])
@@ -44,7 +46,8 @@ def report(
         if not output:
             refuse_foreign(path, MARK.encode())
         overview = Overview(read_entries(locate_all(runs)), top, split_keys(group_by))
-        page = render_report(overview, title, rows)
+        fetch_runs([entry.path for entry in (*overview.sweeps, *overview.featured)], "files")
+        page = with_addresses(render_report(overview, title, rows))
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with as_private_as([run.path / "run.json" for run in overview.featured if rows], path):

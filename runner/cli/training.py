@@ -101,7 +101,7 @@ def resume(
         words = [run, *command.with_imports(overrides, imports)]
         run, words = command.take_run(words, required=True)
         lifecycle.refuse_both_codes(stored_code, new_code)
-        if is_sweep(folder := find_folder(run)):
+        if is_sweep(folder := find_folder(run, "records")):
             from runner.sweep import lifecycle as sweeps
 
             _refuse_pdb()

@@ -17,6 +17,7 @@ from pathlib import Path
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.common import findings, plugins, trees
+from runner.common.files.addresses import is_address, local_copy
 from runner.common.files.paths import local_path
 from runner.common.secrets import hide, is_secret
 from runner.common.trees import ABSENT, KeyPath, Tree, assign, dotted, leaves, lookup, subtree
@@ -186,11 +187,21 @@ class Config:
 
     def _refuse_addresses(self, values: Tree) -> None:
         """Refuse a URL where a local path is needed. The user's reader or logger may take one."""
+        if is_address(lookup(values, "run.dir", None)):
+            for path in self._dependents([("run", "dir")]) - {("run", "dir"), ("sweep", "dir")}:
+                raise SettingError(
+                    dotted(path),
+                    f"{dotted(path)} refers to run.dir, which is an address. For the folder that "
+                    f"is uploaded there, write {OUTPUT_DIR}.",
+                    self.origins,
+                )
         for path, value in leaves(values, in_lists=True):
             if isinstance(value, str) and ":/" in value and _PATH.fullmatch(key := _key_of(path)):
                 target = lookup(values, (*key.split(".")[:-1], "_target_"), None)
                 try:
-                    if target is None or target in plugins.option_targets():
+                    if is_address(value) and not key.startswith("loggers."):
+                        local_copy(value, "view")
+                    elif target is None or target in plugins.option_targets():
                         local_path(value, key)
                 except UserError as error:
                     raise SettingError(key, hide(str(error), self.environment)) from None

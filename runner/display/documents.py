@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import product
 
+from runner.common.files.addresses import with_addresses
 from runner.common.files.json_files import FORMAT
 from runner.common.files.spreadsheet import cell
 from runner.display.scores import csv_score, heading
@@ -47,7 +48,14 @@ def comparison_csv(comparison: Comparison) -> str:
     heads += [*(heading(score.name) for score in scores), "tags", "note", *comparison.runs[0].costs]
     rows: list[list[object]] = [[*heads]]
     for place, run in enumerate(comparison.runs):
-        row: list[object] = [run.id, run.name, str(run.path), run.status, run.steps, run.epochs]
+        row: list[object] = [
+            run.id,
+            run.name,
+            with_addresses(str(run.path)),
+            run.status,
+            run.steps,
+            run.epochs,
+        ]
         row += map(comparison.settings[place].get, keys)
         row += [csv_score(score.name, score.values[place]) for score in scores]
         rows.append([*row, ",".join(run.tags), run.note, *run.costs.values()])

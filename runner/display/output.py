@@ -14,6 +14,7 @@ from rich.text import Text
 
 from runner.common.debugger import before_breakpoint
 from runner.common.failures import explain, user_frames
+from runner.common.files.addresses import with_addresses
 from runner.common.secrets import hide
 from runner.display.text import literal, printable
 from runner.errors import RunnerError, RunnerWarning
@@ -88,7 +89,7 @@ class Output:
 
     def hide(self, text: str) -> str:
         """The text without secrets, and without the values named to `hide_environment`."""
-        return hide(text, self._secret_variables)
+        return hide(with_addresses(text), self._secret_variables)
 
     def show(self, renderable: RenderableType) -> None:
         segments = list(self.console.render(renderable))

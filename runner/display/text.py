@@ -9,19 +9,21 @@ from pathlib import Path
 
 from rich.text import Text
 
+from runner.common.files.addresses import with_addresses
+
 _TIME_UNITS = (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60))
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(value: object) -> str:
     """The value's text, with control codes written as escapes."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], with_addresses(str(value)))
 
 
 def one_line(value: object) -> str:
     """As `printable`, with line breaks and tabs escaped too."""
     if isinstance(value, str) and value.isprintable():
-        return value
+        return with_addresses(value)
     return printable(value).replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -81,4 +83,4 @@ def elapsed(seconds: float | None) -> str:
 
 def short_path(path: str | Path) -> str:
     """The path from the working folder, if it lies within that."""
-    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
+    return with_addresses(str(path)).removeprefix(f"{Path.cwd()}{os.sep}")

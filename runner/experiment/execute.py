@@ -13,6 +13,7 @@ from torch.optim import Optimizer, RMSprop
 from runner.common import findings
 from runner.common.counter import CounterState
 from runner.common.failures import is_out_of_memory
+from runner.common.files.addresses import with_addresses
 from runner.common.files.json_files import write_json
 from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
@@ -130,7 +131,9 @@ def _build(job: Job, ranks: Ranks, is_resumed: bool) -> Training:
     run, origin = job.run, job.origin
     config = run.reachable(run.config)
     if not is_resumed and config.settings.init_from == "last":
-        config = config.changed({"init_from": escaped(str(last_run(besides=run.folder.path)))})
+        config = config.changed(
+            {"init_from": escaped(with_addresses(str(last_run(besides=run.folder.path))))}
+        )
     resumed = run if is_resumed else None
     training = build_training(config, ranks, resumed=resumed, built_data=job.data, origin=origin)
     if wanted := getattr(training.components.task, "wanted_settings", None):

@@ -22,6 +22,7 @@ from runner.distributed.environment import find_launcher
 from runner.errors import ConfigError, RunnerError, StoreError, warn
 from runner.experiment.saved import Job
 from runner.store.records import Result
+from runner.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from runner.distributed.collectives import Group
@@ -71,9 +72,22 @@ def execute(job: Job, joined: JoinedGroup | None, output: Output, signals: Signa
     return execute(job, Ranks(), output, signals)
 
 
+def on_this_machine(job: Job, held: ExitStack) -> Job:
+    """The job of a run in a bucket, with this machine's own copy of its folder."""
+    from runner.store.bucket.writer import following
+
+    folder, config = RunFolder(job.run.folder.shown), job.run.config
+    held.enter_context(following(folder.shown))
+    run = replace(job.run, folder=folder)
+    paths = config.import_paths and run.import_paths
+    run.config = replace(config, folder=config.folder and folder.path, import_paths=paths)
+    return replace(job, run=run)
+
+
 def _portable(job: Job) -> Job:
     """A copy for another process: no lock, no caller's hooks or data, no environment values."""
-    folder = copy.copy(job.run.folder)
+    folder = job.run.folder
+    folder = RunFolder(folder.address) if folder.address else copy.copy(folder)
     folder.lock = FolderLock(folder.path)
     run = replace(job.run, folder=folder, config=replace(job.run.config))
     return replace(job, run=run, hooks={}, data=None)

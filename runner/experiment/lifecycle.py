@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from runner.common import findings
 from runner.common.failures import summarise
+from runner.common.files.addresses import with_addresses
 from runner.common.files.atomic import writing
 from runner.common.files.json_files import write_json
 from runner.common.files.locks import FolderLostError
@@ -27,12 +28,15 @@ from runner.config.overrides import Overrides
 from runner.config.sources import ConfigDirs
 from runner.display.output import Output
 from runner.display.results import show_gain, show_result
+from runner.distributed.environment import find_launcher
 from runner.errors import ConfigError, DataError, StoreError, UserError, warn
 from runner.experiment import damage, launch
 from runner.experiment.damage import DamageError
 from runner.experiment.provenance import changes, code, environment, notebook, record, versions
 from runner.experiment.provenance.changes import Changes, Unstored
 from runner.experiment.saved import Job, Origin, SavedRun
+from runner.results.find import find_folder
+from runner.store.bucket import fetch_runs
 from runner.store.migrations import composed_again, kept_defaults, names_as_in
 from runner.store.places import remember
 from runner.store.records import Result
@@ -80,7 +84,8 @@ def train(
         damage.refuse_remains(folder)
         return _new_job(config, folder, identifier, origin)
 
-    requeued = _open_for_command(folder, config) if is_requeued() and folder.is_run else None
+    stored = _as_stored(folder) if is_requeued() else None
+    requeued = _open_for_command(stored, config) if stored and stored.is_run else None
     with ExitStack() as stack:
         if requeued and not _has_failed(requeued):
             stack.enter_context(_using_own_code(requeued, output))
@@ -92,11 +97,11 @@ def dry_run(config: Config, output: Output) -> Result:
 
     def plan(held: ExitStack) -> Job:
         identifier, real = _new_place(config)
-        if real.is_run:
+        if (real := _as_stored(real)).is_run:
             run = _open_for_command(real, config)
             held.enter_context(names_as_in(run.config.edition))
             _refuse_other_config(run, config)
-        else:
+        elif not real.address:
             real.check_usable()
         scratch = held.enter_context(TemporaryDirectory(prefix="runner-dry-"))
         folder = held.enter_context(RunFolder(Path(scratch, "run")))
@@ -125,7 +130,9 @@ def resume(
     refuse_both_codes(stored_code, new_code)
 
     def plan(held: ExitStack) -> Job | Result:
-        folder = name if isinstance(name, RunFolder) else SavedRun.read(name).folder
+        folder = name
+        if not isinstance(folder, RunFolder):
+            folder = RunFolder(SavedRun.read(find_folder(str(name), "records")).folder.shown)
         run = SavedRun.open(held.enter_context(folder))
         held.enter_context(names_as_in(run.config.edition))
         run.check_config()
@@ -160,6 +167,11 @@ def _open_for_command(folder: RunFolder, config: Config) -> SavedRun:
     return run
 
 
+def _as_stored(folder: RunFolder) -> RunFolder:
+    """The folder, for reading without its lock. A bucket's is fetched."""
+    return RunFolder(fetch_runs([folder.path], "files")[0]) if folder.address else folder
+
+
 def _new_place(config: Config) -> tuple[str, RunFolder]:
     """A new id, and the folder in which a run with that id would be."""
     identifier = new_id()
@@ -190,6 +202,7 @@ def _new_job(config: Config, folder: RunFolder, identifier: str, origin: Origin 
         code.write_sources(folder.code, origin.sources)
         run.record["rerun"] = {"of": origin.record["id"], "doubts": list(origin.warnings)}
     run.write()
+    folder.upload(is_patient=False)  # A bucket that can't be written to is best known now.
     return Job(run, is_new=True, origin=origin)
 
 
@@ -244,6 +257,7 @@ def _continue(
         if change := versions.describe_change(run):
             output.note(f"{change} The result is that of the copy.")
         run.warn_of_damage("splits.npz")
+        run.folder.upload()
         output.note(f"{run.folder.shown} is already {result.status}; there is nothing to do.")
         _show(output, result, run)
         return result
@@ -251,6 +265,8 @@ def _continue(
         if not (new_code or _has_failed(run)) and any(run.folder.checkpoints.glob("[!.]*")):
             raise _choose_code_error(run, change, overrides)
         output.note(f"{change} The run goes on with the new code, and keeps both versions.")
+    if find_launcher():  # Other machines get the checkpoint from the bucket.
+        run.folder.upload()
     return Job(run, is_new=False, changed=changed, was_done=was_done)
 
 
@@ -300,6 +316,8 @@ def _run(
         job = launch.planned_by_first(lambda: plan(held), asked, ranks)
         if isinstance(job, Result):
             return job
+        if ranks and not ranks.is_main and job.run.folder.address:
+            job = launch.on_this_machine(job, held)
         held.enter_context(names_as_in(job.run.config.edition))
         job = replace(job, hooks=hooks or {}, data=data, sharing=sharing)
         if not job.is_dry:
@@ -363,11 +381,13 @@ def _conclude(job: Job, result: Result, output: Output) -> None:
     failure = None if isinstance(error, KeyboardInterrupt) else error
     result.error = None if failure is None else output.hide(summarise(failure))
     try:
-        write_json(folder.result, result)
+        folder.upload(is_patient=failure is None)  # No outcome is told before its files are there.
+        write_json(folder.result, with_addresses(result))
+        folder.upload(is_patient=failure is None)
     except StoreError as unwritten:
         if failure is None:
             result.ended_by(unwritten).error = str(unwritten)
-        if isinstance(unwritten, FolderLostError):
+        if isinstance(unwritten, FolderLostError) or folder.address:
             return  # The closing lines would advise resuming whatever is there now.
     _show(output, result, job.run)
 

@@ -5,6 +5,7 @@ from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from runner.common.files.addresses import with_addresses
 from runner.common.secrets import is_credential
 from runner.common.status import Status
 from runner.common.trees import assign, dotted, escaped, is_within, leaves
@@ -46,7 +47,7 @@ def rerun(
         initial = old.record.get("initial_weights")
         if initial and "init_from" not in changed and Path(initial["file"]).is_file():
             # `init_from=last`, or a sweep, may stand for another run by now.
-            config = config.changed({"init_from": escaped(initial["file"])})
+            config = config.changed({"init_from": escaped(with_addresses(initial["file"]))})
         if not home.samefile(Path.cwd()):
             config = _with_absolute_paths(config, list(changed))
         sources = code.importable(version["files"], [copy.folder]) if version and copy else {}
@@ -82,7 +83,7 @@ def _revised(
         folder = RunFolder(default_path("runs", record.name_of(config), identifier))
         place = escaped(str(folder.path)) if config.reads("run.dir") else None
         config = config.changed({"run.dir": place})
-    if folder.path.resolve() == old.folder.path.resolve():
+    if folder.shown == old.folder.address or folder.path.resolve() == old.folder.path.resolve():
         raise ConfigError("A rerun is a new run. Give it another run.dir, or leave that out.")
     kept = [word for word in old.record["overrides"] if not word.lstrip("+").startswith("run.dir=")]
     return replace(config, overrides=[*kept, *overrides]), folder

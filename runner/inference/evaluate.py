@@ -38,8 +38,9 @@ from runner.experiment.assembly.warm_start import WarmStart
 from runner.experiment.provenance import same_data
 from runner.experiment.provenance.fingerprint import fingerprint, late_test_digest
 from runner.inference.averaging import answering_together, load_members, refusal, weights_title
-from runner.inference.load import Trained, checked_threshold
+from runner.inference.load import Trained, checked_threshold, choose_weights
 from runner.inference.reopen import Reopened
+from runner.store.bucket import fetch_input, fetch_tensors
 from runner.store.metrics import read_rows
 from runner.store.records import Best, Metrics, Result
 from runner.store.scores import SavedScores, check_name, save_scores, weights_id
@@ -81,6 +82,7 @@ def evaluate(
         check_name(save, known.metrics if (known := opened.run.result()) else ())
         if opened.folds:
             raise refusal(opened, "--save stores values in a run. To score each trial, add --all.")
+        fetch_tensors(folder.weights(choose_weights(opened.run, opened.weights)[0]))
     # Read before loading: if a live run replaces its weights meanwhile, the values go unused.
     identities = {which: weights_id(folder.path, which) for which in ("best", "last")}
     if threshold is not None:
@@ -340,7 +342,7 @@ def _other_file(trained: Trained, split: str | None, keys: list[str]) -> EvalDat
         for name, value in opened.data_options.items()
         if name not in _FILE_KEYS and not (name in _RESTATED_KEYS and value == stored.get(name))
     }
-    path = Path(str(opened.config.settings.data[key])).expanduser()
+    path = fetch_input(str(opened.config.settings.data[key]), f"data.{key}")
     reader = trained.file_reader("Scoring a file").with_options(**options)
     encoding = [trained.inputs, trained.config.settings.facts.outputs, options]
     data = opened.shared.once("file", [path, encoding], partial(reader.labelled, path))

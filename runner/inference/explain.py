@@ -28,6 +28,7 @@ from runner.inference.evaluate import check_split, choose_for_each
 from runner.inference.load import Trained
 from runner.inference.reopen import Reopened
 from runner.store import explanation as stored
+from runner.store.bucket import publishing
 from runner.store.explanation import Bin, Explanation, Importances, Scores, Segment, Threshold
 from runner.tasks import batches
 from runner.tasks.losses import ignored_label
@@ -118,7 +119,8 @@ def explain(
     show_explanation(output, short_path(folder), explanation)
     file = folder / stored.EXPLANATION_FILE
     try:
-        with as_private_as(input_paths(opened.config), file):  # Segment names are data values.
+        # Segment names are data values.
+        with as_private_as(input_paths(opened.config), file), publishing(file):
             write_json(file, {**explanation}, durable=False)
     except RunnerError as error:
         warn(f"The explanation isn't stored, so runner report won't show it. {error}")

@@ -151,7 +151,7 @@ def load(
     will compute its loss, which may depend on any of its state.
     """
     run, config = opened.run, opened.config.changed(changes) if changes else opened.config
-    which, notes = _choose_weights(run, opened.weights)
+    which, notes = choose_weights(run, opened.weights)
     inputs = damage.read_inputs(run.folder, run.record)
     config = from_run_folder(run.reachable(config), run.folder)
     path = run.folder.weights(which)
@@ -194,7 +194,7 @@ def _is_spec(value: object) -> TypeGuard[TensorSpec]:
     return isinstance(spec.get("dtype"), str) and isinstance(spec.get("shape"), list)
 
 
-def _choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
+def choose_weights(run: SavedRun, asked: str | None) -> tuple[str, list[str]]:
     if asked not in (None, "best", "last"):
         raise ConfigError(f"weights must be best or last, not {asked!r}.")
     folder, running = run.folder, run.folder.lock.is_held()

@@ -37,6 +37,7 @@ from runner.inference.load import Trained, load
 from runner.inference.output_files import checked_output, scratch_folder
 from runner.inference.reopen import Reopened, allowed_by, open_run, reopen
 from runner.results.find import find_folds, find_run
+from runner.store.bucket import fetch_input
 from runner.tasks.decoders import Column, Columns, Decoder
 
 _BLOCK_VALUES = 2**18
@@ -50,7 +51,7 @@ _SMALL_MODEL, _LARGE_BATCH = 1_000_000, 1024
 def predict(
     opened: Reopened, output: Output, source: str | Path, file: str | Path, threshold: float | None
 ) -> dict[str, object]:
-    source = local_path(source, "The input")
+    source = fetch_input(source, "The input")
     _refuse_unread_options(opened)
     trained, *folds = members = load_members(opened)
     predictor = Predictor(trained, threshold, folds)

@@ -12,6 +12,7 @@ import numpy as np
 from runner.common.status import Status
 from runner.results.entries import RunEntry, RunOrSweep, SweepEntry, read_entries
 from runner.results.settings import SettingsReader
+from runner.store.bucket import fetch_runs
 from runner.store.metrics import MetricsReader, finite
 from runner.store.timing import read_timing
 
@@ -129,7 +130,7 @@ def watch(entry: RunOrSweep) -> Iterator[tuple[RunOrSweep, Curves]]:
             update_running_trials(entry)
         yield entry, reader.curves
         time.sleep(_POLL_SECONDS)
-        [entry] = read_entries([entry.path])
+        [entry] = read_entries(fetch_runs([entry.path], "curves"))
 
 
 def _update_live_run(run: RunEntry, curves: Curves) -> None:

@@ -10,21 +10,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common import findings
+from runner.common.files.addresses import address_of, is_address, local_copy
 from runner.common.files.paths import local_path
 from runner.common.words import argument
-from runner.errors import UserError, closest, warn
+from runner.errors import RunnerError, UserError, closest, warn
 from runner.store import places
+from runner.store.bucket import fetch_runs
 from runner.store.places import RUNS, folders_here, folders_under, is_folder, is_run_or_sweep
 
 if TYPE_CHECKING:
     from runner.results.entries import Entry
+    from runner.store.bucket.copies import Need
 
 _MAX_LISTED = 8
 
 
-def find_folder(name: str) -> Path:
+def find_folder(name: str, need: Need = "files") -> Path:
     """The run or sweep for a path, `last`, a name, a folder's name or the start of an id."""
-    path = locate(name)
+    path = locate(name, need)
     if not any((path / marker).is_file() for marker in ("run.json", "sweep.json")):
         raise UserError(f"{path} has no run.json, so it can be shown but not built on.")
     return path
@@ -32,8 +35,9 @@ def find_folder(name: str) -> Path:
 
 def find_run(name: str, note: Callable[[str], None] = warn) -> Path:
     """As `find_folder`, but a sweep stands for its best trial. `note` reports the choice."""
-    path = locate(name)
-    return find_folder(str(best_trial(path, note)) if places.is_sweep(path) else str(path))
+    path = locate(name, "records")
+    [path] = fetch_runs([best_trial(path, note) if places.is_sweep(path) else path], "files")
+    return find_folder(str(path))
 
 
 def best_trial(path: Path, note: Callable[[str], None] = warn) -> Path:
@@ -69,7 +73,7 @@ def find_folds(name: str) -> list[Path]:
     """
     from runner.results.entries import SweepEntry
 
-    path = locate(name)
+    path = locate(name, "records")
     record = SweepEntry(path).current_record() if places.is_sweep(path) else None
     if not (record and (best := record["best"])):
         return []
@@ -84,11 +88,21 @@ def find_folds(name: str) -> list[Path]:
             f"Some folds of {path} are gone, so the average would be another model's: "
             f"{', '.join(gone)}. Put them back, or name one trial.",
         )
-    return [folder for folder in folders if folder.name not in gone]
+    return fetch_runs([folder for folder in folders if folder.name not in gone], "files")
 
 
-def locate(name: str) -> Path:
-    """As `find_folder`, but a damaged run is accepted too."""
+def locate(name: str, need: Need = "curves") -> Path:
+    """As `find_folder`, but a damaged run is accepted too. `need` says what to fetch."""
+    found = name if is_address(name) else _locate_here(name)
+    if (address := address_of(found)) is None or found == local_copy(address, "view"):
+        return Path(found)
+    [path] = fetch_runs([address], need)
+    if not is_run_or_sweep(path):
+        raise UserError(_not_found_message(str(path), path, []))
+    return path
+
+
+def _locate_here(name: str) -> Path:
     from runner.results.entries import Entry
 
     if not name:
@@ -118,26 +132,42 @@ def last_run(besides: Path | None = None) -> Path:
     return max(entries, key=lambda entry: max([entry.created, *entry.resumed])).path
 
 
-def locate_all(names: Sequence[str]) -> list[Path]:
+def locate_all(names: Sequence[str], need: Need = "curves") -> list[Path]:
     """As `locate`, but a folder of runs stands for all of them."""
     folders: list[Path] = []
-    for name in names:
+    for name in with_copies(names, need):
         is_parent = name not in ("", "last") and not is_run_or_sweep(name)
-        folders += (list(folders_under(Path(name))) if is_parent else []) or [locate(name)]
+        folders += (list(folders_under(Path(name))) if is_parent else []) or [locate(name, need)]
     return places.distinct(folders)
 
 
 def folders_to_list(names: Sequence[str], trials: bool) -> list[Path]:
     """What `ls` lists for `names`, or for here. With `trials`, sweeps are replaced by trials."""
     if not names:
-        return _with_trials(folders_here()) if trials else folders_here()
+        return _with_trials(current_folders()) if trials else current_folders()
     folders: list[Path] = []
-    for name in names:
-        path = Path(name).expanduser() if is_folder(name) else locate(name)
+    for name in with_copies(names, "records"):
+        path = Path(name).expanduser() if is_folder(name) else locate(name, "records")
         is_named = is_run_or_sweep(path)
         inside = [path] if is_named else list(folders_under(path))
         folders += _with_trials(inside) if trials or is_named else inside
     return places.distinct(folders)
+
+
+def with_copies(names: Sequence[str], need: Need) -> list[str]:
+    """The names, with a fresh local copy in place of each address."""
+    copies = iter(fetch_runs(list(filter(is_address, names)), need))
+    return [str(next(copies)) if is_address(name) else name for name in names]
+
+
+def current_folders() -> list[Path]:
+    """The runs and sweeps of the working folder. Those in buckets are as they are there now."""
+    folders = folders_here()
+    try:
+        return [each for each in fetch_runs(folders, "records") if is_run_or_sweep(each)]
+    except RunnerError as error:
+        warn(f"The runs in buckets are left out. {error}")
+        return [each for each in folders if not address_of(each)]
 
 
 def _with_trials(folders: list[Path]) -> list[Path]:
@@ -170,6 +200,8 @@ def _not_found_message(name: str, path: Path, entries: list[Entry]) -> str:
         if next(folders_under(path, depth=2), None):
             return f"'{name}' holds runs, but is not one. `runner ls {argument(name)}` lists them."
         return f"There is no run at '{name}'. `runner ls` lists the runs here."
+    if address_of(path):
+        return f"There is no run at '{name}'. `runner ls {argument(path.parent)}` lists any there."
     if path.parent != Path() and is_run_or_sweep(path.parent):
         return f"There is no run at '{name}'. Did you mean its folder, '{path.parent}'?"
     known = {text for entry in entries for text in (entry.name, entry.id, str(entry.path))}

@@ -23,6 +23,7 @@ from runner.common.files.atomic import PARTIAL, sync, writing
 from runner.common.files.json_files import NewerFormatError, check_format
 from runner.common.types import StateDict
 from runner.errors import StoreError, UserError, warn
+from runner.store.bucket import fetch_tensors
 from runner.store.run_folder import remove
 from runner.store.snapshot import Snapshot, is_shard
 from runner.store.weights import checksum, opened, read_header, read_tensors, write_tensors
@@ -201,5 +202,5 @@ def _cut_along(tensor: Tensor) -> int | None:
 
 
 def _digest(path: Path) -> str:
-    with path.open("rb") as file:
+    with fetch_tensors(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from runner.common.files.addresses import is_placeholder
 from runner.common.files.json_files import read_json
 from runner.errors import RunnerError
 from runner.store.metrics import copy_name
@@ -31,7 +32,8 @@ def damaged_files(run: Path, closely: bool) -> Iterator[str]:
     for folder in (f"{run}/weights", f"{run}/checkpoints"):
         with suppress(OSError):
             for name in sorted(os.listdir(folder)):  # noqa: PTH208
-                if name.endswith(".safetensors") and name[0] != ".":
+                is_here = not is_placeholder(f"{folder}/{name}")
+                if name.endswith(".safetensors") and name[0] != "." and is_here:
                     yield from _tensor_file(f"{folder}/{name}", closely)
     if closely:
         yield from _data_files(run)
@@ -63,6 +65,7 @@ def damage_in(path: Path, largest_read: int) -> str | None:
             if "shards" in header:
                 names = json.loads(header["shards"])["files"]
                 shards = (path.with_suffix(".shards") / Path(name).name for name in names)
+                shards = (shard for shard in shards if not is_placeholder(shard))
                 if bad := next((s for s in shards if not s.exists() or _is_cut_off(s)), None):
                     return f"{bad} is missing or cut off"
             expected = header.get("sha256") or header.get(WEIGHTS_CHECKSUM)

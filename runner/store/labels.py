@@ -9,6 +9,7 @@ from pathlib import Path
 from runner.common.files.json_files import read_json, write_json
 from runner.common.files.locks import taking_turns
 from runner.errors import StoreError, UserError
+from runner.store.bucket import publishing
 
 LABELS_FILE = "labels.json"
 _LONGEST_TAG, _LONGEST_NOTE = 100, 10_000
@@ -74,7 +75,7 @@ def read_labels(folder: Path) -> Labels:
 @contextmanager
 def changing_labels(folder: Path) -> Iterator[Labels]:
     """Yield the labels and then save them, under a lock, so that no concurrent change is lost."""
-    with taking_turns(folder):
+    with taking_turns(folder), publishing(folder / LABELS_FILE):
         try:
             labels = read_labels(folder)
         except StoreError as error:

@@ -11,7 +11,7 @@ from runner.common.files.locks import LOCK_FILE
 from runner.common.files.paths import cache_folder
 
 RUNS = Path("runs")
-_MAX_DEPTH = 4
+MAX_DEPTH = 4
 
 
 def is_sweep(path: str | Path) -> bool:
@@ -35,7 +35,7 @@ def _has(folder: str | Path, name: str) -> bool:
     return os.path.isfile(f"{folder}/{name}")  # noqa: PTH113  A Path costs more than the call.
 
 
-def folders_under(parent: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
+def folders_under(parent: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
     """The runs and sweeps in a folder and its subfolders. A sweep is not entered."""
     try:
         with os.scandir(parent) as found:

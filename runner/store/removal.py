@@ -29,11 +29,11 @@ _OWN_FOLDER = re.compile(
     r"weights|init_from|csv|tensorboard|\.replaced|(weights|checkpoints)/[^/]*(\.shards|\.partial)"
     r"|(artefacts|checkpoints|code(-\d+)?|pretrained|wandb|\.conf|\.code|\.slurm|\.shared)(/.*)?"
 )
-_OWN_FILE = re.compile(
+OWN_FILE = re.compile(
     r"(run|sweep|result|graph|explanation|labels|scores|trace)\.json|config\.yaml"
     r"|(metrics|timing|artefacts/media)\.jsonl|metrics\.csv|splits\.npz|(train|output|\d+)\.log"
     r"|(init_from/)?(preprocessing\.json|trained_rows\.npz)"
-    r"|optuna\.journal.*|\.(runner\.lock|metrics\.jsonl\.copy|\d+\.reply.*)|(.*/)?\..*\.partial"
+    r"|optuna\.journal.*|\.(runner\.(lock|lease.*)|metrics\.jsonl\.copy|\d+\.reply.*)|(.*/)?\..*\.partial"
     r"|weights/(initial|last|best(-\d+)?)\.(safetensors|shards/.*)"
     rf"|checkpoints/({_CHECKPOINT.pattern})(/.*)?"
     r"|artefacts/.*/\d{8,}(-\d+)?\.(png|txt)|code(-\d+)?/.*\.pyc?|csv/.*\.csv"
@@ -173,7 +173,7 @@ def _is_own_file(path: Path, name: str) -> bool:
     if name.startswith("artefacts/") and name.endswith(".json"):
         with path.open("rb") as file:
             return file.read(16).startswith(b'{\n  "format"')
-    return bool(_OWN_FILE.fullmatch(name))
+    return bool(OWN_FILE.fullmatch(name))
 
 
 def _check_removable(folder: Path, only_checkpoints: bool) -> None:
@@ -185,10 +185,7 @@ def _check_removable(folder: Path, only_checkpoints: bool) -> None:
     if is_sweep(real.parent) and FolderLock(real.parent).is_held():
         raise UserError(f"{folder} is a trial of a sweep that is running. Stop that first.")
     if is_sweep(real.parent) and real.name.isdecimal() and not only_checkpoints:
-        raise UserError(
-            f"{folder} is a trial, which its sweep's leaderboard counts on. Remove only its "
-            f"checkpoints with --checkpoints, or the whole sweep: runner rm {argument(real.parent)}"
-        )
+        raise trial_error(folder, real.parent)
     if Path.cwd().is_relative_to(real) and not only_checkpoints:
         raise UserError(f"The working folder is in {real}. Leave it first.")
     for place, _, names in os.walk(real):
@@ -200,6 +197,13 @@ def _check_removable(folder: Path, only_checkpoints: bool) -> None:
         is_trial = inner.parent == real and is_sweep(real) and inner.name.isdecimal()
         if _is_ours(inner) and not (is_trial or only_checkpoints):
             raise UserError(f"{folder} holds another run, {inner}. Move or remove that first.")
+
+
+def trial_error(trial: Path, sweep: Path) -> UserError:
+    return UserError(
+        f"{trial} is a trial, which its sweep's leaderboard counts on. Remove only its "
+        f"checkpoints with --checkpoints, or the whole sweep: runner rm {argument(sweep)}"
+    )
 
 
 def _is_ours(folder: Path) -> bool:

@@ -1,17 +1,21 @@
 """A run's folder, and what it shares with a sweep's. Nothing here imports torch."""
 
+from __future__ import annotations
+
 import errno
 import os
 import re
 import secrets
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from runner.common.artefacts import Artefact, plain
+from runner.common.files.addresses import address_of, copies_folder, is_address, local_copy
 from runner.common.files.atomic import PARTIAL, writing
 from runner.common.files.json_files import read_json, write_json
 from runner.common.files.locks import LOCK_FILE, Claim, FolderLock, FolderLostError, check_claims
@@ -19,23 +23,32 @@ from runner.errors import UserError
 from runner.store.media import safe_path
 from runner.store.records import Result, RunRecord
 
+if TYPE_CHECKING:
+    from runner.store.bucket.writer import Uploads
+
 _MARKS = {"run": ("run.json", "config.yaml"), "sweep": ("sweep.json",)}
 """The files that a folder of each kind has from its start."""
 
 
 class OwnedFolder:
-    """`with folder:` creates the folder, locks it and claims it."""
+    """`with folder:` creates the folder, locks it and claims it.
+
+    For an address, `path` is a local copy. The block then holds the lease too, and uploads it.
+    """
 
     kind: ClassVar[Literal["run", "sweep"]]
 
     def __init__(self, path: str | Path) -> None:
-        self.shown = str(path)
+        self.address = address_of(path)
+        self.shown = self.address or str(path)
         """The path as the user knows it."""
-        self.path = Path(path).expanduser().absolute()
+        local = local_copy(path, "work") if is_address(path) else Path(path)
+        self.path = local.expanduser().absolute()
         self.record = self.path / f"{self.kind}.json"
         self.lock = FolderLock(self.path)
         self._made: list[Path] = []
         self._claim: Claim | None = None
+        self._uploads: Uploads | None = None
 
     def check_usable(self) -> None:
         key = f"{self.kind}.dir"
@@ -58,7 +71,10 @@ class OwnedFolder:
     def __enter__(self) -> Self:
         """Become the folder's one writer. A folder that is refused is left untouched."""
         key = f"{self.kind}.dir"
-        self.check_usable()
+        if self.address:
+            copies_folder().mkdir(0o700, parents=True, exist_ok=True)
+        else:
+            self.check_usable()
         self._made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         claim = Claim(os.path.normpath(self.path), self.kind)
         try:
@@ -81,9 +97,33 @@ class OwnedFolder:
                 f"or choose another {key}."
             )
         self._claim = claim
+        if self.address:
+            from runner.store.bucket.writer import Uploads
+
+            try:
+                self._uploads = Uploads(self.address, self.kind)
+            except BaseException:
+                OwnedFolder.__exit__(self)
+                raise
         return self
 
+    def upload(self, is_patient: bool = True) -> None:
+        """Return once the bucket, if there is one, has all the files."""
+        if self._uploads is not None:
+            self._uploads.flush(is_patient)
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """For a change to a folder that no process holds. In a bucket, that needs the lease."""
+        with self if self.address else nullcontext():
+            yield
+            if self._uploads is not None:
+                self._uploads.flush(drop_all=True)
+
     def __exit__(self, *_: object) -> None:
+        if self._uploads is not None:
+            self._uploads.close()
+            self._uploads = None
         if self._claim is not None:
             self._claim.release()
             self._claim = None

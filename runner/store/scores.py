@@ -11,6 +11,7 @@ from typing import TypedDict
 from runner.common.files.json_files import read_json, write_json
 from runner.common.files.locks import taking_turns
 from runner.errors import StoreError, UserError
+from runner.store.bucket import publishing
 from runner.store.damage import read_metadata
 from runner.store.records import Direction, Metrics
 
@@ -61,7 +62,7 @@ def read_scores(folder: Path) -> dict[str, SavedScores]:
 
 def save_scores(folder: Path, name: str, scores: SavedScores) -> None:
     """Add or replace one evaluation, under a lock, so that no concurrent one is lost."""
-    with taking_turns(folder):
+    with taking_turns(folder), publishing(folder / SCORES_FILE):
         try:
             saved = read_scores(folder)
         except StoreError as error:

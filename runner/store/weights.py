@@ -27,6 +27,7 @@ from runner.common.tensors.deferred import from_reader, value_of
 from runner.common.tensors.memory_layout import raw_bytes
 from runner.common.types import StateDict
 from runner.errors import UserError
+from runner.store.bucket import fetch_tensors
 from runner.store.damage import WEIGHTS_CHECKSUM, described_by
 from runner.store.run_folder import remove
 from runner.store.snapshot import Snapshot, Spilled, is_plain_tensor, local_part, odd_entries
@@ -206,6 +207,7 @@ def read_tensors(path: Path, lazily: bool = False) -> tuple[dict[str, Tensor], d
 @contextmanager
 def opened(path: Path, backend: str = "mmap") -> Iterator[safe_open]:
     """As `safe_open`, which by itself accepts only a name in UTF-8."""
+    fetch_tensors(path)
     with ExitStack() as stack:
         if os.fsencode(path) != str(path).encode(errors="replace"):
             path = Path(f"/proc/self/fd/{stack.enter_context(path.open('rb')).fileno()}")

@@ -47,13 +47,14 @@ def resume(
 
     output = Output(quiet=quiet)
     with granted(trust), cells_as_module(overrides) as words:
-        return _shown(lifecycle.resume(find_folder(str(sweep)), words, output), output)
+        return _shown(lifecycle.resume(find_folder(str(sweep), "records"), words, output), output)
 
 
 def _shown(result: SweepResult, output: Output) -> SweepResult:
+    from runner.common.files.addresses import with_addresses
     from runner.display.sweeps import show_leaderboard
 
     show_leaderboard(output, result.record)
     if result.exception is not None:
         raise result.exception
-    return result
+    return with_addresses(result)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from runner.common.files.json_files import write_json
 from runner.common.status import Status
-from runner.errors import StoreError
+from runner.errors import RunnerError, StoreError
 from runner.results.ranking import losses_of
 from runner.results.settings import SettingsReader
 from runner.store.metrics import finite
@@ -231,7 +231,7 @@ def _drop_weights(trial: TrialRecord) -> None:
     """Runs are exact, so a trial that earns another turn after all can be trained again."""
     folder = RunFolder(trial["dir"])
     if not folder.lock.is_held():
-        with suppress(OSError, StoreError):
+        with suppress(OSError, RunnerError), folder.editing():
             remove(folder.checkpoints)
             remove(folder.weights("last").parent)
 
@@ -240,4 +240,5 @@ def _forget_progress(trial: TrialRecord) -> None:
     """Count a trial that has no checkpoint from step 0 again."""
     trial["steps"] = trial["epochs"] = 0
     if (folder := RunFolder(trial["dir"])).is_run:
-        write_json(folder.result, Result.empty(trial["dir"], Status.INTERRUPTED), durable=False)
+        with folder.editing():
+            write_json(folder.result, Result.empty(trial["dir"], Status.INTERRUPTED), durable=False)

@@ -15,7 +15,7 @@ from runner.common.processes.signals import Signals, overdue_message
 from runner.common.secrets import Secrets
 from runner.common.status import Status
 from runner.display.sweeps import SweepProgress
-from runner.errors import DataError, StoreError, UserError
+from runner.errors import DataError, RunnerError, StoreError, UserError
 from runner.store.run_folder import RunFolder
 from runner.store.sweep_records import TrialRecord
 from runner.sweep.agenda import Agenda
@@ -97,6 +97,7 @@ class Coordinator:
         # A resume can't guess what was drawn. In a large sweep, that loses only seconds of work.
         if self.agenda.scheduler and len(self.state.trials) <= _ALWAYS_SAVED:
             self._save()
+            self.state.folder.upload()
         try:
             config = self.state.plan.compose_trial(trial["overrides"], trial["dir"])
             self.guard.before_trial(trial, config.changed({}), self.launcher)
@@ -106,9 +107,8 @@ class Coordinator:
             return
         code, minutes = self.guard.basis.kept_code, self.options.trial_minutes
         spec = TrialSpec(number, Path(trial["dir"]), config, code, self.debug, minutes, pause)
-        if "seconds" not in self.state.record.get(
-            "objectives", ()
-        ):  # Each must time its own steps.
+        is_timed = "seconds" in self.state.record.get("objectives", ())  # Each times its own steps.
+        if not is_timed and (self.launcher.shares_files or not self.state.folder.address):
             spec = replace(spec, sharing=self.families.begin(trial))
         spec.reply.clear()
         self.launcher.start(spec)
@@ -147,7 +147,9 @@ class Coordinator:
             self._fail(trial, str(changed))
             return
         has_paused = report is not None and report.status == Status.PAUSED
-        if result is not None and (result.status.is_done or has_paused):
+        # In a bucket, a trial that has trained may still fail to upload its result.
+        is_unsent = self.state.folder.address and not (report and report.status.is_done)
+        if result is not None and ((result.status.is_done and not is_unsent) or has_paused):
             if (resumed := changed_settings(trial)) is None:
                 self._record(trial, result.status)
             else:
@@ -164,8 +166,8 @@ class Coordinator:
             details = error + (f"\nWhat it printed is in {log}" if log else "")
         if result is not None and result.status != Status.FAILED:
             result.status, result.error = Status.FAILED, error
-            with suppress(StoreError):
-                write_json(RunFolder(spec.folder).result, result)
+            with suppress(RunnerError), (folder := RunFolder(spec.folder)).editing():
+                write_json(folder.result, result)
         self._fail(trial, error, details)
 
     def _requeue(self, trial: TrialRecord, exit: TrialExit) -> bool:
@@ -198,14 +200,14 @@ class Coordinator:
 
 def _move_log(spec: TrialSpec) -> Path | None:
     """Move what the process printed into its run's folder. Returns where it is, if anywhere."""
-    with suppress(OSError, StoreError), writing(spec.log):
+    with suppress(OSError, RunnerError), writing(spec.log):
         if not spec.log.stat().st_size:
             spec.log.unlink()
             return None
-        if not RunFolder(spec.folder).is_run:
+        if not (folder := RunFolder(spec.folder)).is_run:
             return spec.log
         kept = spec.folder / "output.log"
-        with spec.log.open("rb") as source, kept.open("ab") as target:
+        with folder.editing(), spec.log.open("rb") as source, kept.open("ab") as target:
             shutil.copyfileobj(source, target)
         spec.log.unlink()
         return kept

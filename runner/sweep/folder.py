@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from runner.common import plugins
+from runner.common.files.addresses import address_of
 from runner.common.files.atomic import writing
 from runner.common.files.json_files import read_json
 from runner.common.secrets import is_secret
@@ -72,6 +73,11 @@ class SweepFolder(OwnedFolder):
         trial = self.trial(number)
         places = (self.path / ".replaced" / f"{trial.name}-{n}" for n in itertools.count(1))
         place = next(place for place in places if not place.exists())
+        if self.address:
+            from runner.store.bucket.process import call_apart
+            from runner.store.bucket.removal import move
+
+            call_apart(move, str(address_of(trial)), str(address_of(place)))
         with writing(place):
             place.parent.mkdir(exist_ok=True)
             return trial.rename(place)

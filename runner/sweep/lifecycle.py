@@ -7,6 +7,7 @@ from contextlib import ExitStack, chdir, closing
 from datetime import datetime
 from pathlib import Path
 
+from runner.common.files.addresses import address_of
 from runner.common.processes.signals import Interrupted, Signals
 from runner.common.status import Status
 from runner.common.trees import is_within
@@ -18,7 +19,7 @@ from runner.display.output import Output
 from runner.display.sweeps import SweepProgress
 from runner.errors import ConfigError
 from runner.experiment.lifecycle import is_requeued
-from runner.experiment.provenance import changes, trust
+from runner.experiment.provenance import changes, code, trust
 from runner.experiment.provenance import record as run_record
 from runner.experiment.provenance.environment import keys_from_environment
 from runner.experiment.saved import SavedRun
@@ -58,7 +59,7 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
         folder = held.enter_context(SweepFolder(path))
         remember(folder.path)
         if is_old := folder.is_sweep:
-            record = _trusted_record(folder)
+            record = _trusted_record(folder, plan)
             basis = BasisKeeper(folder, record, accepted)
             earlier = _stored_plan(basis, held)
             words = as_choices(request["overrides"], earlier.space.keys, ())
@@ -85,7 +86,7 @@ def start(request: Request, output: Output, debug: bool = False) -> SweepResult:
 def resume(
     path: str | Path, words: Sequence[str], output: Output, debug: bool = False
 ) -> SweepResult:
-    with Signals() as signals, SweepFolder(path) as folder, ExitStack() as held:
+    with Signals() as signals, SweepFolder(address_of(path) or path) as folder, ExitStack() as held:
         record, (more, accepted) = _trusted_record(folder), take_accepted(read_request(words))
         held.enter_context(chdir(folder.find_workdir(record["workdir"])))
         basis = BasisKeeper(folder, record, accepted)
@@ -104,8 +105,8 @@ def resume(
         return _run(state, basis, output, signals, debug)
 
 
-def _trusted_record(folder: SweepFolder) -> SweepRecord:
-    """Read sweep.json. Raises for an untrusted sweep, unless it uses only installed options."""
+def _trusted_record(folder: SweepFolder, asked: Plan | None = None) -> SweepRecord:
+    """Read sweep.json. Raises if it isn't trusted, and would run code that `asked` would not."""
     record = folder.read()
     content = trust.sweep_content(folder.record, record)
     listed = {folder.conf / str(file["copy"]) for file in record.get("config_files", {}).values()}
@@ -117,11 +118,35 @@ def _trusted_record(folder: SweepFolder) -> SweepRecord:
     for file in set(found) - listed:
         content |= trust.content_of(file, [(file.name, digest_of(file))])
     if why := trust.distrust_reason(folder.path, folder.shown, record, content):
-        if has_configs or not _names_no_code(folder, record):
+        is_own = asked is not None and _is_own_project(folder, record, asked)
+        if not is_own and (has_configs or not _names_no_code(folder, record)):
             raise trust.refusal(why, ["whatever its files, configs and launcher name"])
-        with trust.granted():  # The sweep names no code, so trust it from now on.
+        with trust.granted():  # The sweep names no other code, so trust it from now on.
             _trials_of(record)  # Reading the trials records them as trusted.
     return record
+
+
+def _is_own_project(folder: SweepFolder, record: SweepRecord, asked: Plan) -> bool:
+    """Whether this same command began the sweep, elsewhere, with copies of the files here."""
+    words = set(asked.request["overrides"])
+    for example in asked.space.examples():
+        asked.compose(example)  # This reads the config files that the trials use.
+        words |= set(asked.train_overrides(example))
+    named = set(filter(trust.may_name_code, trust.overrides_of(record)))
+    if record["request"] != asked.request or named - words:
+        return False
+    make_importable()
+    own = {b"", *(path.read_bytes() for path in asked.composer.sources.files_read().values())}
+    for copy in (*folder.code.glob("*"), *folder.path.glob("[0-9]*/code*")):
+        names = [file.relative_to(copy).as_posix() for file in copy.rglob("*.py")]
+        own |= set(code.importable(names).values())
+    stored = (*trust.python_files(folder.path, folder.path), *folder.conf.rglob("*.y*ml"))
+    if not all(file.is_file() and file.read_bytes() in own for file in stored):
+        return False
+    for trial in record["trials"]:
+        if (run := RunFolder(trial["dir"])).is_run:
+            SavedRun.read(run).require_trust(own_config=asked.config_of(trial["overrides"]))
+    return True
 
 
 def _names_no_code(folder: SweepFolder, record: SweepRecord) -> bool:

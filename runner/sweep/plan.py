@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from runner.common import findings
+from runner.common.files.addresses import with_addresses
 from runner.common.files.yaml_files import read_yaml
 from runner.common.trees import Tree, differences, dotted, escaped, is_within, subtree
 from runner.common.words import as_text, counted
@@ -91,7 +92,9 @@ class Plan:
         return self.compose(self.parse(words))
 
     def compose_trial(self, words: list[str], folder: str) -> Config:
-        return self._composed(self.parse(words), words).changed({"run.dir": escaped(folder)})
+        return self._composed(self.parse(words), words).changed(
+            {"run.dir": escaped(with_addresses(folder))}
+        )
 
     def _composed(self, overrides: Sequence[Override], words: list[str]) -> Config:
         with findings.allow(findings.ALL) if predates_checks(self.edition) else nullcontext():

@@ -6,6 +6,7 @@ If all started from the luckiest one, their spread would leave out that of the e
 from functools import cached_property
 from pathlib import Path
 
+from runner.common.files.addresses import is_address, with_addresses
 from runner.common.trees import escaped, flatten, is_within
 from runner.common.words import argument, first_few, override
 from runner.config import Config
@@ -63,7 +64,7 @@ class Starts:
             return None  # A weights file, or a mistake that building the trial reports.
         if not is_sweep(path):
             return None
-        if is_hidden and not is_sweep(Path(given).expanduser()):
+        if is_hidden and not (is_address(given) or is_sweep(Path(given).expanduser())):
             raise ConfigError("init_from is from the environment, so give the sweep's folder.")
         sweep = SweepEntry(path)
         keys = [key for key in sweep.swept_keys if key not in REPEAT_KEYS]
@@ -76,7 +77,7 @@ class Starts:
             settings = record["settings"] if (record := sweep.current_record()) else []
             if any(key in each["params"] for each in settings for key in REPEAT_KEYS):
                 standings.sort_best_first()  # Seeds were swept as settings, so the best is lucky.
-            folder = named if is_hidden else str(escaped(str(path)))
+            folder = named if is_hidden else str(escaped(with_addresses(str(path))))
             start = Start(dir=folder, params=standings.groups[0].settings)
             self.record["starts"][named] = start
         same = (g for g in standings.groups if g.settings.items() >= start["params"].items())

@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Self, cast
 
+from runner.common.files.addresses import with_addresses
 from runner.common.files.json_files import FORMAT, write_json
 from runner.common.status import Direction, Status
 from runner.common.words import first_few
@@ -223,7 +224,13 @@ class SweepState:
             self.record["front"] = front_of({number: row for number, row in rows if row})
         self.record["caveats"] = caveats(self.record)
         trust.remember(self.record, trust.sweep_content(self.folder.record, self.record))
-        write_json(self.folder.record, self.record, durable)
+        write_json(
+            self.folder.record,
+            with_addresses(self.record) if self.folder.address else self.record,
+            durable,
+        )
+        if durable:
+            self.folder.upload()
 
     def _best(self, setting: SettingRecord) -> BestSetting:
         scored = [t for t in _counted(self.trials_of(setting)) if t["value"] is not None]

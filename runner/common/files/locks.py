@@ -18,9 +18,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from runner.common.files.addresses import address_of
 from runner.errors import StoreError
 
 LOCK_FILE = ".runner.lock"
+LEASE_FILE = ".runner.lease"
+"""In a bucket, this stands for the lock. A copy of it has the time of its last renewal."""
 _VARIABLE = "RUNNER_CLAIMS"  # Passes the claims on to child processes.
 _claims: list[weakref.ref[Claim]] = []
 
@@ -64,6 +67,10 @@ class FolderLock:
                 return not try_lock(descriptor, shared=True)
             finally:
                 os.close(descriptor)
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            lease = self.path.with_name(LEASE_FILE)
+            seconds = json.loads(lease.read_bytes())["seconds"]
+            return bool(seconds) and time.time() < lease.stat().st_mtime + seconds
         return False
 
 
@@ -122,12 +129,18 @@ class Claim:
         return self._pinned
 
     def check(self) -> None:
-        if not self.holds():
+        if self.holds():
+            return
+        if address := address_of(self.folder):
             raise FolderLostError(
-                f"{self.folder} was removed, moved or replaced while this {self.kind} was using "
-                f"it, so the {self.kind} stops, and writes nothing more there.\n"
-                "If it was moved, go on with: runner resume NEW_FOLDER"
+                f"This {self.kind} has lost its hold on {address}, so it stops, and writes nothing "
+                "more there. Another process has taken it over, or its copy in the cache is gone."
             )
+        raise FolderLostError(
+            f"{self.folder} was removed, moved or replaced while this {self.kind} was using "
+            f"it, so the {self.kind} stops, and writes nothing more there.\n"
+            "If it was moved, go on with: runner resume NEW_FOLDER"
+        )
 
 
 def check_claims(path: str | Path) -> None:

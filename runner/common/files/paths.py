@@ -56,8 +56,8 @@ def local_path(given: str | Path, what: str = "") -> Path:
     """The user's path with `~` expanded. Refuses a URL. `what` is its key or option."""
     if _ADDRESS.match(str(given)):
         raise UserError(
-            f"{what or 'The path'} is {given}, which is an address. runner reads and writes only "
-            "local files: give a local path, and copy the files or mount the storage."
+            f"{what or 'The path'} is {given}, which is an address. Give a local path. Only runs, "
+            "sweeps and data may be elsewhere, at s3://, gs:// or az://."
         )
     return Path(os.path.expanduser(given))  # noqa: PTH111  Path's own refuses an unknown ~user.
 

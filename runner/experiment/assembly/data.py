@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from runner.common import findings
+from runner.common import findings, plugins
+from runner.common.files.addresses import is_address
 from runner.common.tensors import rng
 from runner.common.types import Batch, Data, Sample
 from runner.config import Config
@@ -32,6 +33,7 @@ from runner.loading.by_rank import has_own_rows, loader_for_rank, of_batches
 from runner.loading.choose import first_batches
 from runner.loading.leak_checks import check_held_out, inputs_if_copied
 from runner.loading.samples import read_labels, regrouped, remember_labels
+from runner.store.bucket import fetch_input
 from runner.store.migrations import loads_test_early, readers_as_in
 from runner.tasks import Task
 from runner.tasks.inspection import stratifies
@@ -182,9 +184,21 @@ def limited(loaders: dict[str, Loader], config: Config) -> dict[str, Loader]:
 def _build_data(config: Config) -> object:
     # Not `seed`: repeating a run with other seeds must not change the data that it is judged on.
     with rng.fork_rng(config.settings.split.seed):
-        built = Builder(config).build("data", config.settings.data)
+        built = Builder(config).build("data", _with_local_copies(config.settings.data))
         adapter_for(built).prepare(built, config.settings.trainer)
         return built
+
+
+def _with_local_copies(node: object, is_ours: bool = False) -> object:
+    """Fetch the addresses that an installed reader is given. A user's reader gets them as typed."""
+    if isinstance(node, dict):
+        is_ours = node["_target_"] in plugins.option_targets() if "_target_" in node else is_ours
+        return {key: _with_local_copies(value, is_ours) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_with_local_copies(value, is_ours) for value in node]
+    return (
+        str(fetch_input(node)) if is_ours and isinstance(node, str) and is_address(node) else node
+    )
 
 
 def _cut(splits: Splits, config: Config, rows: SplitRows | None) -> tuple[Splits, SplitRows]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common import findings, plugins
+from runner.common.files.addresses import is_address
 from runner.common.files.json_files import write_json
 from runner.common.tensors.deferred import value_of
 from runner.common.tensors.torch_compat import versioned
@@ -34,9 +35,12 @@ from runner.experiment.assembly.frozen_base import completed
 from runner.experiment.assembly.transforms import ModelTransform
 from runner.experiment.provenance.fingerprint import fingerprint
 from runner.results.find import find_run
+from runner.store.bucket import fetch_input, fetch_runs
 from runner.store.migrations import old_defaults, predates_checks, with_targets
 from runner.store.run_folder import RunFolder
 from runner.store.weights import pruned_like, read_weights
+
+_WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
 @dataclass
@@ -258,6 +262,11 @@ def _feature_names(preprocessing: Preprocessing | None) -> list[str]:
 
 def _weights_file(source: str, note: Callable[[str], None] = lambda _: None) -> Path:
     """A weights file, or a run's best weights, or else its last."""
+    if is_address(source) and Path(source).suffix in _WEIGHTS_SUFFIXES:
+        run_address, _, name = source.rpartition("/weights/")
+        [folder] = fetch_runs([run_address or "."], "files")
+        is_of_run = run_address and (folder / "weights" / name).is_file()
+        return folder / "weights" / name if is_of_run else fetch_input(source)
     if Path(source).expanduser().is_file():
         return Path(source).expanduser()
     try:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from runner import version
 from runner.common import findings
+from runner.common.files.addresses import address_of
 from runner.common.files.locks import LOCK_FILE
 from runner.common.files.paths import as_private_as, local_path, matches, restrict
 from runner.common.secrets import hide_in_command
@@ -126,7 +127,8 @@ def _local_paths(config: Config) -> list[str]:
 def as_private_as_inputs(configs: Iterable[Config], folder: Path) -> Iterator[None]:
     """Make `folder` no more readable than the input files, as its contents derive from them."""
     sources = {path for config in configs for path in input_paths(config)}
-    with as_private_as(sources, folder) as withheld:
+    # Who can read a bucket is for its own policy to say.
+    with as_private_as(() if address_of(folder) else sources, folder) as withheld:
         if withheld:
             restrict(folder, withheld)
             readers = "you" if withheld & 0o070 else "you and your group"

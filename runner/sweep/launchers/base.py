@@ -43,6 +43,8 @@ class Launcher(ABC):
     poll_seconds = 0.01
     is_local = False
     """Whether trials run on this machine, with this user's cache folder."""
+    shares_files = True
+    """Whether trials see this machine's copy of a sweep that is in a bucket."""
     jobs = 1
     """How many trials may be under way at once."""
 

@@ -12,14 +12,17 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from runner.common.files.addresses import address_of, local_copy
 from runner.common.processes.signals import GRACE_VARIABLE
 from runner.errors import ConfigError, import_extra
 from runner.experiment.provenance.code import NOT_CODE
+from runner.store.bucket import fetch_input, fetch_runs
 from runner.sweep import trial
 from runner.sweep.folder import SweepFolder
 from runner.sweep.launchers.base import Launcher, Requirements, TrialExit, WatchedTrial
@@ -39,6 +42,7 @@ class Ray(Launcher):
     """Runs each trial as a Ray task. conf/launcher/ray.yaml explains the arguments."""
 
     poll_seconds = 0.05
+    shares_files = False
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Ray(Launcher):
         self.ship, self.runtime_env = ship, runtime_env or {}
         if (cpus is not None and cpus <= 0) or (gpus or 0) < 0:
             raise ConfigError("launcher.cpus must be above 0, and launcher.gpus 0 or more.")
-        self._tasks: dict[ObjectRef, int] = {}
+        self._tasks: dict[ObjectRef, trial.TrialSpec] = {}
         self._cancelled: set[ObjectRef] = set()
         self._cleanup = ExitStack()
 
@@ -125,19 +129,29 @@ class Ray(Launcher):
     def start(self, spec: trial.TrialSpec) -> None:
         names = (*spec.config.environment, GRACE_VARIABLE)
         read = {name: os.environ[name] for name in names if name in os.environ}
-        task = self._task.remote(spec, read | self._limits, Path.cwd(), self._shipped)
-        self._tasks[task] = spec.number
+        places = (
+            address_of(spec.folder),
+            address_of(spec.code) if any(spec.code.iterdir()) else None,
+        )
+        task = self._task.remote(spec, read | self._limits, Path.cwd(), self._shipped, *places)
+        self._tasks[task] = spec
 
     def ended(self) -> dict[int, TrialExit]:
         if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
             self._count_jobs()
         ready, _ = self._ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=0)
-        return {self._tasks.pop(task): self._exit_of(task) for task in ready}
+        specs = {task: self._tasks.pop(task) for task in ready}
+        exits = {spec.number: self._exit_of(task, spec) for task, spec in specs.items()}
+        fetch_runs([spec.folder for spec in specs.values()], "curves", "work")
+        return exits
 
-    def _exit_of(self, task: ObjectRef) -> TrialExit:
+    def _exit_of(self, task: ObjectRef, spec: trial.TrialSpec) -> TrialExit:
         errors = self._ray.exceptions
         try:
-            return self._ray.get(task)
+            exit, files = self._ray.get(task)
+            for name, content in files.items():
+                spec.folder.with_name(name).write_bytes(content)
+            return cast(TrialExit, exit)
         except (errors.WorkerCrashedError, errors.NodeDiedError, errors.ObjectLostError):
             return TrialExit("Its Ray worker or node was lost.", lost=True)
         except errors.RayError as error:
@@ -214,21 +228,38 @@ def _has_same_files(home: Path, shipped: Path, names: Sequence[str]) -> bool:
 
 
 def _run(
-    spec: trial.TrialSpec, environment: dict[str, str], home: Path, shipped: list[str]
-) -> TrialExit:
-    """Run a trial on a worker, in a process of its own, as Ray's workers outlive their tasks."""
-    if not SweepFolder(spec.folder.parent).is_sweep:
-        return TrialExit(
-            f"This Ray node doesn't have {spec.folder.parent}. Put sweep.dir on storage that "
-            "every node has at the same path."
-        )
+    spec: trial.TrialSpec,
+    environment: dict[str, str],
+    home: Path,
+    shipped: list[str],
+    address: str | None,
+    code_address: str | None,
+) -> tuple[TrialExit, dict[str, bytes]]:
+    """Run a trial on a worker, in a process of its own, as Ray's workers outlive their tasks.
+
+    A trial with an `address` works in this node's copy, and returns its reply and its log by name.
+    """
+    if address:
+        fetch_runs([address], "records", "work")
+        code = fetch_input(code_address) if code_address else spec.code
+        spec = replace(spec, folder=local_copy(address, "work"), code=code)
+        spec.folder.parent.mkdir(parents=True, exist_ok=True)
+    elif not SweepFolder(spec.folder.parent).is_sweep:
+        lacks = f"This Ray node doesn't have {spec.folder.parent}."
+        fix = "Put sweep.dir in a bucket, or on storage that every node has at the same path."
+        return TrialExit(f"{lacks} {fix}"), {}
     workdir = home if _has_same_files(home, Path.cwd(), shipped) else Path.cwd()
     watched = WatchedTrial(spec, partial(trial.spawn, spec, environment, workdir), environment)
-    cancelled = False
-    while True:
+    cancelled, exit = False, None
+    while exit is None:
         try:
             if cancelled:
                 watched.stop()
-            return watched.wait()
+            exit = watched.wait()
         except KeyboardInterrupt:  # This is how Ray cancels a task.
             cancelled = True
+    files = {}
+    for path in filter(Path.exists, (spec.reply.path, spec.log) if address else ()):
+        files[path.name] = path.read_bytes()
+        path.unlink()
+    return exit, files

@@ -34,6 +34,7 @@ from runner.inference.export import ExportError
 from runner.inference.load import Trained, load
 from runner.inference.output_files import staging
 from runner.inference.reopen import Reopened
+from runner.store.bucket import fetch_input
 from runner.tasks import Decoder
 
 Rows = dict[str, np.ndarray]
@@ -193,7 +194,7 @@ def _made_up_rows(table: TablePreprocessing) -> Rows:
 def _training_rows(table: TablePreprocessing, settings: Mapping[str, object]) -> Rows | None:
     """Rows from the start of the file that the `data` settings name. None if it is unreadable."""
     try:
-        path = Path(str(settings.get("path"))).expanduser()
+        path = fetch_input(str(settings.get("path")))
         source = table.cells(path, np.empty(0), Dialect.checked(**settings)).open()
         names = match_columns(source, [encoder.name for encoder in table.encoders], table.header)
         frame = next(stream_frames(source, names, names, table.units))
