@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --constraint pins.txt
 INSTALL := $(PIP) --quiet
 IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
 
-.PHONY: train test test-fast lint format bench chaos versions pins
+.PHONY: train test test-fast lint format bench chaos chaos-buckets versions pins
 
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
@@ -35,6 +35,10 @@ bench: $(VENV)/.bench
 
 chaos: $(VENV)/.core
 	$(BIN)/python scripts/chaos.py $(ARGS)
+
+# Kills runs in a bucket, behind a faulty proxy. It needs SeaweedFS's `weed` on the PATH.
+chaos-buckets: $(VENV)/.dev
+	$(BIN)/python scripts/chaos_buckets.py $(ARGS)
 
 # Runs the tests with the oldest libraries allowed, or under another Python.
 versions: $(VENV)/.core

@@ -15,6 +15,9 @@ import pytest
 from runner.common import plugins
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may reach the hub.
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]  # Nor anybody's bucket, nor a cloud's metadata service.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
 COMMAND = [sys.executable, "-m", "runner"]
 NEED_TORCH = (
     "train",

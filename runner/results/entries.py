@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Literal, cast
 
+from runner.common.files.addresses import address_of
 from runner.common.files.json_files import read_json
 from runner.common.files.locks import FolderLock
 from runner.common.status import Direction, Status
@@ -300,7 +301,7 @@ class RunEntry(Entry):
         """Check the weights, checkpoints and history by length, or `closely` by checksum."""
         is_live = self.status is Status.RUNNING
         self.notes += damaged_files(self.path, closely and not is_live)
-        if not is_live:
+        if not (is_live or address_of(self.path)):  # `ls` doesn't fetch a bucket's history.
             self.notes += lost_history(self.path, closely and (self.path / "weights").is_dir())
 
     @property

@@ -141,13 +141,13 @@ def locate_all(names: Sequence[str], need: Need = "curves") -> list[Path]:
     return places.distinct(folders)
 
 
-def folders_to_list(names: Sequence[str], trials: bool) -> list[Path]:
+def folders_to_list(names: Sequence[str], trials: bool, need: Need = "records") -> list[Path]:
     """What `ls` lists for `names`, or for here. With `trials`, sweeps are replaced by trials."""
     if not names:
-        return _with_trials(current_folders()) if trials else current_folders()
+        return _with_trials(current_folders(need)) if trials else current_folders(need)
     folders: list[Path] = []
-    for name in with_copies(names, "records"):
-        path = Path(name).expanduser() if is_folder(name) else locate(name, "records")
+    for name in with_copies(names, need):
+        path = Path(name).expanduser() if is_folder(name) else locate(name, need)
         is_named = is_run_or_sweep(path)
         inside = [path] if is_named else list(folders_under(path))
         folders += _with_trials(inside) if trials or is_named else inside
@@ -160,11 +160,11 @@ def with_copies(names: Sequence[str], need: Need) -> list[str]:
     return [str(next(copies)) if is_address(name) else name for name in names]
 
 
-def current_folders() -> list[Path]:
+def current_folders(need: Need = "records") -> list[Path]:
     """The runs and sweeps of the working folder. Those in buckets are as they are there now."""
     folders = folders_here()
     try:
-        return [each for each in fetch_runs(folders, "records") if is_run_or_sweep(each)]
+        return [each for each in fetch_runs(folders, need) if is_run_or_sweep(each)]
     except RunnerError as error:
         warn(f"The runs in buckets are left out. {error}")
         return [each for each in folders if not address_of(each)]
@@ -199,9 +199,10 @@ def _not_found_message(name: str, path: Path, entries: list[Entry]) -> str:
     if is_folder(name):
         if next(folders_under(path, depth=2), None):
             return f"'{name}' holds runs, but is not one. `runner ls {argument(name)}` lists them."
-        return f"There is no run at '{name}'. `runner ls` lists the runs here."
+        if not address_of(path):
+            return f"There is no run at '{name}'. `runner ls` lists the runs here."
     if address_of(path):
-        return f"There is no run at '{name}'. `runner ls {argument(path.parent)}` lists any there."
+        return f"There is no run at '{name}', nor under it."
     if path.parent != Path() and is_run_or_sweep(path.parent):
         return f"There is no run at '{name}'. Did you mean its folder, '{path.parent}'?"
     known = {text for entry in entries for text in (entry.name, entry.id, str(entry.path))}

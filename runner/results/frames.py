@@ -26,7 +26,8 @@ def runs(*conditions: str | Path, trials: bool = False) -> DataFrame:
     """As `runner ls`, with its folders and conditions: a row for each run, sweep or trial."""
     pandas = import_extra("pandas", "pandas")
     places, wanted = query.split_words(list(map(str, conditions)))
-    entries = query.sort(query.select(read_entries(folders_to_list(places, trials)), wanted), "age")
+    found = read_entries(folders_to_list(places, trials, "curves"))
+    entries = query.sort(query.select(found, wanted), "age")
     settings = [e.settings | e.options if isinstance(e, RunEntry) else {} for e in entries]
     scores = [_scores(entry) for entry in entries]
     rows = [a | b | _about(entry) for entry, a, b in zip(entries, settings, scores, strict=True)]

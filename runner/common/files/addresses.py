@@ -40,7 +40,7 @@ def address_of(path: str | Path) -> str | None:
     """The address that a path is, or is a copy of. None for an ordinary path."""
     if is_address(path):
         path = local_copy(path, "view")
-    found = with_addresses(Path(path).as_posix()) if _COPIES in str(path) else None
+    found = with_addresses(Path(path).absolute().as_posix()) if _COPIES in str(path) else None
     return found if is_address(found) else None
 
 

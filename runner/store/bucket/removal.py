@@ -48,7 +48,8 @@ class BucketRemoval(Removal):
                 raise UserError(
                     f"{folder} is a trial of a sweep that hasn't ended. Name the sweep."
                 )
-        sizes, kept = {}, []
+        sizes: dict[str, int] = {}
+        kept = []
         for inner, listing in by_folder(address, objects.listed()).items():
             prefix = f"{inner}/".removeprefix(f"{address}/")
             if FolderLock(folder / prefix).is_held():

@@ -34,7 +34,9 @@ from runner.store.bucket.objects import (
 from runner.store.bucket.process import say
 from runner.store.damage import read_metadata
 
-_LOCAL = re.compile(r"(.*/)?\.[^/]*\.(partial|copy|reply)(/.*)?|\.(shared|slurm)/.*")
+_LOCAL = re.compile(  # Half-written files, and what means something only on this machine.
+    r"(.*/)?\.[^/]*\.(partial|copy|reply)(/.*)?|\.(shared|slurm)/.*|(weights|checkpoints)/\..*"
+)
 _CHECKPOINT = re.compile(r"checkpoints/step-\d+\.safetensors")
 _SHARD = re.compile(r"(checkpoints/step-\d+)\.shards/.*")
 _RESULT, _RESTORED = "result.json", ("weights/best.safetensors", "weights/last.safetensors")

@@ -133,12 +133,12 @@ def test_an_error_and_an_allowed_secret_reach_no_report_or_tracker(project, monk
 @pytest.mark.parametrize(
     "command",
     [
-        "train run.dir=s3://b/x",
+        "train run.dir=https://b/x",
         "train data=table data.target=y data.path=https://host/t.csv",
-        "train init_from=gs://b/x",
+        "train init_from=hdfs://b/x",
         "train loggers=[tensorboard] loggers.tensorboard.dir=s3://b/x",
-        "sweep seed=1,2 sweep.dir=az://b/x",
-        "show s3://b/x",
+        "sweep seed=1,2 sweep.dir=ftp://b/x",
+        "show hdfs://b/x",
         "report last -o s3://b/x.html",
     ],
 )
