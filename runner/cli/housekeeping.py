@@ -20,7 +20,7 @@ from runner.results import query
 from runner.results.entries import Entry, RunOrSweep, SweepEntry, read_entries
 from runner.results.find import current_folders, locate, locate_all, with_copies
 from runner.store import places
-from runner.store.bucket.removal import BucketRemoval
+from runner.store.bucket.removal import BucketRemoval, cached_copies
 from runner.store.labels import changing_labels, check_note, check_tag
 from runner.store.places import RUNS, folders_under, is_run_or_sweep
 from runner.store.removal import Removal, cache_entries
@@ -208,11 +208,11 @@ def cache(
 ) -> None:
     with reporting(as_json, debug) as report:
         listed, kept, freed = [], 0, 0
-        for entry in cache_entries():
+        for entry in (*cache_entries(), *cached_copies()):
             removed = prune and entry.remove_unless_used()
             in_use = not removed if prune else entry.in_use()
             state = "removed" if removed else "in use" if in_use else ""
-            line = f"{decimal(entry.size):>10}  {entry.path.name}  {state}"
+            line = f"{decimal(entry.size):>10}  {entry.name}  {state}"
             report.output.line(one_line(line.rstrip()))
             about = {"dir": str(entry.path), "kind": entry.kind, "bytes": entry.size}
             listed.append(about | {"in_use": in_use, "removed": removed})

@@ -105,6 +105,10 @@ class CacheEntry:
     lock_file: Path
     """The file that a process locks while it prepares the entry."""
 
+    @property
+    def name(self) -> str:
+        return self.path.name
+
     def in_use(self) -> bool:
         if self.path.suffix == ".partial":
             return is_in_use(self.lock_file)

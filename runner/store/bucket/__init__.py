@@ -5,12 +5,22 @@ The functions here do nothing for an ordinary path, and import the rest only for
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.common.files.addresses import Use, address_of, is_address, is_placeholder, local_copy
+from runner.common.files.addresses import (
+    Use,
+    address_of,
+    copies_folder,
+    is_address,
+    is_placeholder,
+    local_copy,
+)
+from runner.common.files.locks import mark_in_use
 from runner.common.files.paths import local_path
 
 if TYPE_CHECKING:
@@ -24,6 +34,7 @@ def fetch_runs(places: Sequence[str | Path], need: Need, use: Use = "view") -> l
         from runner.store.bucket.copies import look
         from runner.store.bucket.process import call_apart
 
+        _keep_from_pruning(copies_folder() / f"{use}.lock")
         call_apart(look, list(dict.fromkeys(filter(None, addresses))), need, use)
     pairs = zip(places, addresses, strict=True)
     return [local_copy(address, use) if address else Path(place) for place, address in pairs]
@@ -46,6 +57,7 @@ def fetch_input(given: str | Path, what: str = "") -> Path:
     from runner.store.bucket.copies import fetch_data
     from runner.store.bucket.process import call_apart
 
+    _keep_from_pruning(copies_folder() / "data.lock")
     call_apart(fetch_data, str(address_of(given)))
     return local_copy(given, "data")
 
@@ -59,3 +71,10 @@ def publishing(path: Path) -> Iterator[None]:
         from runner.store.bucket.process import call_apart
 
         call_apart(publish, address, path.name)
+
+
+@cache
+def _keep_from_pruning(mark: Path) -> None:
+    """`runner cache --prune` leaves these copies for as long as this process lives."""
+    mark.parent.mkdir(0o700, parents=True, exist_ok=True)
+    mark_in_use(os.open(mark, os.O_RDWR | os.O_CREAT, 0o600))

@@ -1,4 +1,4 @@
-"""Removing and moving runs and sweeps in a bucket, under their leases."""
+"""Removing and moving runs and sweeps in a bucket, under their leases, and removing copies."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from runner.common.files.addresses import address_of, local_copy
-from runner.common.files.locks import LEASE_FILE, FolderLock
+from runner.common.files.addresses import address_of, copies_folder, local_copy
+from runner.common.files.locks import LEASE_FILE, LOCK_FILE, FolderLock, is_in_use
+from runner.common.files.paths import size_of
 from runner.errors import UserError
-from runner.store.bucket.copies import RECORDS, Listing, by_folder
+from runner.store.bucket.copies import RECORDS, Copy, Listing, by_folder
 from runner.store.bucket.lease import Lease, read_lease
 from runner.store.bucket.objects import Objects, in_parallel
 from runner.store.bucket.process import call_apart
-from runner.store.removal import OWN_FILE, Removal, trial_error
+from runner.store.bucket.upload import LOCAL_ONLY
+from runner.store.places import folders_under
+from runner.store.removal import OWN_FILE, CacheEntry, Removal, trial_error
 
 _TRAINING_ONLY = re.compile(r"checkpoints/.*")
 _ARTEFACT = re.compile(r"artefacts/.*\.json")
@@ -90,6 +93,39 @@ def _own_names(objects: Objects, listing: Listing) -> set[str]:
         for name, each in listing.items()
         if OWN_FILE.fullmatch(name) or _ARTEFACT.fullmatch(name) or began <= each.modified <= ended
     }
+
+
+@dataclass
+class CachedCopy(CacheEntry):
+    """Copies of what is in buckets. A run's own copy stays until all of it is uploaded."""
+
+    @property
+    def name(self) -> str:
+        return address_of(self.path) or f"{'data' if self.kind == 'data' else 'runs'} from buckets"
+
+    def in_use(self) -> bool:
+        if self.kind != "work":
+            return is_in_use(self.lock_file)
+        folders = (lock.parent for lock in self.path.rglob(LOCK_FILE))
+        return any(FolderLock(each).is_held() or _has_unsent_files(each) for each in folders)
+
+    def remove_unless_used(self) -> bool:
+        if is_free := not self.in_use():
+            shutil.rmtree(self.path, ignore_errors=True)
+        return is_free
+
+
+def cached_copies() -> list[CacheEntry]:
+    root = copies_folder()
+    places = [(root / use, use) for use in ("view", "data") if (root / use).exists()]
+    places += [(path, "work") for path in folders_under(root / "work", depth=20)]
+    return [CachedCopy(path, use, size_of(path), root / f"{use}.lock") for path, use in places]
+
+
+def _has_unsent_files(folder: Path) -> bool:
+    copy = Copy(Objects(str(address_of(folder))), "work")
+    files = (each for each in copy.scan().items() if not LOCAL_ONLY.fullmatch(each[0]))
+    return bool(copy.writers) and not all(copy.is_unchanged(*each) for each in files)
 
 
 def move(address: str, to: str) -> None:

@@ -34,7 +34,7 @@ from runner.store.bucket.objects import (
 from runner.store.bucket.process import say
 from runner.store.damage import read_metadata
 
-_LOCAL = re.compile(  # Half-written files, and what means something only on this machine.
+LOCAL_ONLY = re.compile(  # Half-written files, and what means something only on this machine.
     r"(.*/)?\.[^/]*\.(partial|copy|reply)(/.*)?|\.(shared|slurm)/.*|(weights|checkpoints)/\..*"
 )
 _CHECKPOINT = re.compile(r"checkpoints/step-\d+\.safetensors")
@@ -229,7 +229,7 @@ class Uploader:
     def _open(self, names: Iterable[str], held: ExitStack) -> Opened:
         """Those of the files that exist, and have changed."""
         opened = {}
-        for name in (name for name in names if not _LOCAL.fullmatch(name)):
+        for name in (name for name in names if not LOCAL_ONLY.fullmatch(name)):
             with suppress(FileNotFoundError):
                 if not self.copy.is_unchanged(name, (self.copy.path / name).stat()):
                     file: BinaryIO = held.enter_context((self.copy.path / name).open("rb"))

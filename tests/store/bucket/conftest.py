@@ -3,7 +3,6 @@ import secrets
 import subprocess
 import sys
 
-import boto3
 import pytest
 from safetensors.numpy import load
 
@@ -23,6 +22,7 @@ sys.stdin.read()
 
 @pytest.fixture(scope="session")
 def s3_port():
+    pytest.importorskip("obstore")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as server:
         yield int(server.stdout.readline())
@@ -35,7 +35,7 @@ class Bucket:
         self.project, self.name, self._monkeypatch = project, secrets.token_hex(6), monkeypatch
         self.proxy = s3_proxy.Proxy(port)
         self._set(**s3_proxy.environment(self.proxy.port), RUNNER_LEASE_SECONDS="2")
-        self.s3 = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
+        self.s3 = pytest.importorskip("boto3").client("s3", endpoint_url=f"http://127.0.0.1:{port}")
         self.s3.create_bucket(Bucket=self.name)
         self.move_to("first")
 

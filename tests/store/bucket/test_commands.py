@@ -1,3 +1,4 @@
+import filecmp
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -52,10 +53,11 @@ def test_commands_take_addresses_and_fetch_only_what_they_need(project, bucket):
     run("export", a, "-o", "model.pt2")
     bucket.put("x.npy", (project.path / "x.npy").read_bytes())
     run("predict", a, bucket / "x.npy", "-o", "predicted.csv")
-    exported = torch.export.load("model.pt2").module()(torch.from_numpy(x)).argmax(1).tolist()
-    lines = (project.path / "predicted.csv").read_text().splitlines()
-    column = lines[0].split(",").index("prediction")
-    assert [int(line.split(",")[column]) for line in lines[1:]] == exported
+    runner.train([*QUICK, "run.dir=local"], quiet=True)
+    runner.predict("local", "x.npy", "expected.csv", quiet=True)
+    assert filecmp.cmp("predicted.csv", "expected.csv", shallow=False)
+    exported, inputs = torch.export.load("model.pt2").module(), torch.from_numpy(x)
+    assert torch.equal(exported(inputs), runner.load("local").model(inputs))
 
     assert "bit for bit" in run("rerun", a).out
     for name, source in {"c": a, "d": f"{a}/weights/best.safetensors"}.items():

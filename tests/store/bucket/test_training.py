@@ -121,11 +121,13 @@ def test_what_could_not_be_uploaded_is_sent_by_the_same_command(project, bucket,
     project.wait_for(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None)
     assert "finished" not in process.communicate()[0]
     assert not saved_steps(bucket)
+    assert project.run("cache", "--prune", "--json").json["removed_bytes"] == 0
 
     bucket.proxy.fault = lambda *_: None
     again = project.run(*train)
     assert "from step 20" in again.out and "Waiting" not in again.err
     bucket.assert_same("run", unbroken(project, train))
+    assert bucket / "run  removed" in project.run("cache", "--prune").out
 
 
 def test_a_second_writer_is_kept_out_and_a_lapsed_one_stops(project, bucket, train):
