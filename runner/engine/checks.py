@@ -29,9 +29,13 @@ _CALLED = (
 )
 
 
-def check_arguments(model: object, task: object, optimizer: object, accumulate: object) -> None:
+def check_arguments(
+    model: object, task: object, optimizer: object, accumulate: object, micro_batch: object
+) -> None:
     if type(accumulate) is not int or accumulate < 1:
         raise ConfigError(f"accumulate must be at least 1, not {accumulate!r}.")
+    if micro_batch != "auto" and (type(micro_batch) is not int or micro_batch < 1):
+        raise ConfigError(f"micro_batch must be auto or at least 1, not {micro_batch!r}.")
     is_named = isinstance(optimizer, Mapping) and all(
         isinstance(each, Optimizer | ScheduledOptimizer) for each in optimizer.values()
     )

@@ -234,7 +234,8 @@ def _score(
             del result  # The next pass needs its memory.
             passes.is_spoilt, passes.done = False, passes.done + 1
 
-    trial = SplitTrial(model, task, forward, precision, options.compute_device, options.ranks)
+    how = precision, options.compute_device, options.ranks
+    trial = SplitTrial(model, task, forward, *how, trains=False)
     # Fixed draws give the same weights the same score, and leave training's random numbers alone.
     stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.compute_device)
     with stream, evaluating(model), ExitStack() as afterwards:

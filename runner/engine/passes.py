@@ -4,6 +4,7 @@ import copy
 import gc
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Literal, TypeVar
 
@@ -38,7 +39,7 @@ class Passes:
         """How many of the parts have been scored. `work` counts them, and scores none twice."""
         self.is_spoilt = False
         """`work` sets this while it changes what a second attempt couldn't undo."""
-        self._tried: set[object] = set()
+        self._tried: dict[str, object] = {}
 
     def run(
         self,
@@ -83,18 +84,17 @@ class Passes:
     def _halve(self, error: Exception, rows: int, processes: int) -> None:
         """Halve the passes, or raise `error` with the reason why that won't do."""
         rows = min(rows, self.rows or rows)
-        half = (rows + 1) // 2
         if rows <= 1:
-            reason = f"Even a single row doesn't fit. Try smaller inputs, {LESS_MEMORY}"
-        elif processes > 1 or self.is_spoilt:
-            # The others may be waiting inside a collective, which can't be called off.
-            reason = f"This pass can't be repeated. Set trainer.micro_batch={half}, and resume."
-            self.rows = half
-        else:
-            self.rows = half
-            return
-        error.add_note(f"{OUT_OF_MEMORY} {reason}")
-        raise error
+            error.add_note(
+                f"{OUT_OF_MEMORY} Not even one row fits. Try smaller ones, {LESS_MEMORY}"
+            )
+            raise error
+        self.rows = (rows + 1) // 2
+        # Other processes may be waiting inside a collective, which can't be called off.
+        if processes > 1 or self.is_spoilt:
+            fix = f"Resume with trainer.micro_batch={self.rows}, which gives the same update."
+            error.add_note(f"{OUT_OF_MEMORY} This pass can't be repeated. {fix}")
+            raise error
 
     def _split(
         self,
@@ -111,10 +111,14 @@ class Passes:
         most, count = map(int, trial.ranks.all_reduce_max(max(lengths), needed))
         if most <= size:
             return batches
+        modes = [each.training for each in trial.model.modules()]
+        situation = (size, modes, _step(trial) // _TRIAL_EVERY)
         try:
             parts = list(_cut(batches, lengths, size, scored))
-            largest = batches[lengths.index(max(lengths))][0]
-            self._check(largest, max(lengths), most, size, trial, name, bool(failure))
+            if self._tried.get(name) != situation:
+                largest, failed = batches[lengths.index(rows := max(lengths))][0], bool(failure)
+                self._check(trial, partial(trial.fault, largest, rows, most, size, failed))
+                self._tried[name] = situation
         except UserError as refusal:
             if failure is None:
                 raise
@@ -125,45 +129,25 @@ class Passes:
         filler = (take_rows(batches[0][0], lengths[0], [0]) for _ in range(count - len(parts)))
         return parts + [(each, 0) for each in filler]
 
-    def _check(
-        self,
-        batch: Batch,
-        rows: int,
-        most: int,
-        size: int,
-        trial: SplitTrial,
-        name: str,
-        failed: bool,
-    ) -> None:
-        trains, task, ranks = self.use == "training", trial.task, trial.ranks
-        modes = tuple(each.training for each in trial.model.modules())
-        if (key := (name, size, modes, _step(trial) // _TRIAL_EVERY)) in self._tried and not failed:
-            return
-
-        def find() -> str | None:
-            few, many = (take_rows(batch, rows, range(min(n, rows))) for n in (size, 2 * size))
-            cause = trial.changed_state(few) if trains else None
-            cause = cause or (trial.trace_of_failure(many) if failed else None)
-            return cause or trial.difference(batch, rows, most, size, trains)
-
+    def _check(self, trial: SplitTrial, find: Callable[[], str | None]) -> None:
+        task = trial.task
         try:
-            cause = ranks.with_weights(trial.model, find, casts=True) if trains else find()
-        except Exception as error:
-            if is_out_of_memory(error) and size > 1:
-                raise
-            # Two rows don't fit. So trust a built-in task with one of torch's losses.
-            losses = (type(each).__module__ for each in (task.loss, task.val_loss or task.loss))
-            is_plain = not has_own_batch_code(task) and all(m.startswith("torch.") for m in losses)
-            cause = f"a trial on a few rows failed ({error_line(error)})"
-            cause = None if is_plain and is_out_of_memory(error) else cause
-        if cause:
-            key_of_size = "loader.batch_size" if trains else "loader.eval_batch_size"
-            findings.fail(
-                "split_batch",
-                f"Smaller passes may change the result of {self.use}: {cause}. Lower {key_of_size} "
-                f"instead, or try {LESS_MEMORY}",
+            cause = (
+                trial.ranks.with_weights(trial.model, find, casts=True) if trial.trains else find()
             )
-        self._tried.add(key)
+        except Exception as error:
+            cause = f"a trial on a few rows failed ({error_line(error)})"
+            if is_out_of_memory(error):
+                if self.rows != 1:
+                    raise
+                # No two rows fit, to be compared. A built-in task with torch's loss needs no trial.
+                homes = (type(each).__module__ for each in (task.loss, task.val_loss or task.loss))
+                if not has_own_batch_code(task) and all(h.startswith("torch.") for h in homes):
+                    return
+        if cause:
+            key = "loader.batch_size" if trial.trains else "loader.eval_batch_size"
+            advice = f"Lower {key} instead, or try {LESS_MEMORY}"
+            findings.fail("split_batch", f"Smaller passes may change {self.use}: {cause}. {advice}")
 
 
 def _step(trial: SplitTrial) -> int:

@@ -54,7 +54,7 @@ class _FixedDraws(TorchFunctionMode):
 
 @dataclass
 class SplitTrial:
-    """Runs `loss_of`, and leaves no trace. Each check returns what is wrong, or None."""
+    """Runs `loss_of` on some of a batch's rows, and leaves no trace."""
 
     model: nn.Module
     task: Task
@@ -64,56 +64,59 @@ class SplitTrial:
     ranks: Ranks
     is_tally: Callable[[object], bool] = lambda _: False
     """Tells the modules whose state only adds up rows, and that the caller feeds each row once."""
+    trains: bool = True
 
-    def changed_state(self, batch: Batch) -> str | None:
-        """Whether a training pass changes the model or the task, other than by filling a cache."""
+    def fault(self, batch: Batch, rows: int, most: int, size: int, failed: bool) -> str | None:
+        """Why passes of `size` rows would change the result, or else None.
+
+        `most` is the largest batch of any process. `failed`: a pass has run out of memory.
+        """
         for path, layer in self.model.named_modules(prefix="model"):
             if layer.training and "BatchNorm" in type(layer).__name__:
                 return f"{path} is a batch norm, which scales each row by the others"
-        with self._leaving_no_trace(batch):
-            states = []
-            for _ in range(2):
-                self._forward(map_tensors(batch, Tensor.clone))
-                states.append(self._digests(self.is_tally))
-        return _first_change("each pass changes", *states)
-
-    def trace_of_failure(self, batch: Batch) -> str | None:
-        """Run out of memory again, to see what the failed pass had changed by then."""
-        with self._leaving_no_trace(batch):
-            states = [{"the batch": ""}, {"the batch": ""}]
-            for state in states:
-                try:
-                    self._forward(map_tensors(batch, Tensor.detach))
-                except Exception as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    state |= self._digests(lambda _: False)
-                state["the batch"] = Walk().digest(batch)
-        return _first_change("the pass that failed had changed", *states)
-
-    def difference(self, batch: Batch, rows: int, most: int, size: int, trains: bool) -> str | None:
-        """Compare some rows with their halves. `most` is the largest batch of any process."""
+        few, many = (take_rows(batch, rows, range(min(n, rows))) for n in (size, 2 * size))
         width = max(2, min(size, _WINDOW_ROWS))
-        with self._leaving_no_trace() as weights:
+        with self._leaving_no_trace(batch) as weights:
+            if self.trains and (name := self._changed(few, has_failed=False)):
+                return f"each pass changes {name}"
+            if failed and (name := self._changed(many, has_failed=True)):
+                return f"the pass that failed had changed {name}"
             # Two rows without a backward pass fit where one row with it does.
-            weights = weights if trains and size > 1 and not self.ranks.sharded else {}
-            measure = partial(self._measure, batch, rows, weights, trains)
+            has_gradients = self.trains and size > 1 and not self.ranks.sharded
+            measure = partial(self._measure, batch, rows, weights if has_gradients else {})
             for start in range(0, min(most, _WINDOWS * width), width):
-                chosen = [row % rows for row in range(start, start + width)]
-                whole = measure(chosen)
+                whole = measure(chosen := [row % rows for row in range(start, start + width)])
                 if self.task.carried is not None:
                     return "the task carries state from one batch to the next"
                 if name := self._differing(whole, measure(chosen[::2], chosen[1::2])):
                     return f"{name} differs between {width} rows and their halves, {_CAUSES}"
         return None
 
+    def _changed(self, batch: Batch, has_failed: bool) -> str | None:
+        """What a second pass changes again, as it doesn't a cache.
+
+        With `has_failed`: in the batch, or elsewhere before memory runs out once more.
+        """
+        layers = dict(self.model.named_modules(prefix="model"))
+        holders = {k: v for k, v in layers.items() if has_failed or not self.is_tally(v)}
+        (walk := Walk()).close(*layers.values(), *self.model.parameters())
+        walk.close(self.task, self.task.val_model)
+        before, after = states = dict[str, str](), dict[str, str]()
+        for state in states:
+            counts = not has_failed
+            try:
+                self._forward(map_tensors(batch, Tensor.detach if has_failed else Tensor.clone))
+            except Exception as error:
+                if not (counts := has_failed and is_out_of_memory(error)):
+                    raise
+            state["the batch"] = walk.digest(batch)
+            for path, holder in {**holders, "task": self.task}.items() if counts else ():
+                walk.fill(node := Node(holder, Kind.MUTABLE, path))
+                state |= {node.path_of(k): walk.digest(v) for k, v in node.attributes.items()}
+        return next((name for name, now in after.items() if before.get(name, now) != now), None)
+
     def _measure(
-        self,
-        batch: Batch,
-        rows: int,
-        weights: dict[str, nn.Parameter],
-        trains: bool,
-        *passes: list[int],
+        self, batch: Batch, rows: int, weights: dict[str, nn.Parameter], *passes: list[int]
     ) -> dict[str, Tensor]:
         """Sums over the passes: of the loss, the other values, and a sample of each gradient."""
         parts = [(take_rows(batch, rows, chosen), len(chosen)) for chosen in passes]
@@ -122,7 +125,7 @@ class SplitTrial:
         for part, length in parts:
             rng.seed_all(0, self.device)  # A number that is drawn for a whole batch stays the same.
             with torch.set_grad_enabled(bool(weights)):
-                result = as_result(joined(part) if trains else self._forward(part), length)
+                result = as_result(joined(part) if self.trains else self._forward(part), length)
             values = {f"'{name}'": value for name, value in (result.values or {}).items()}
             for name, value in ({"the loss": result.loss} | values).items() if result.count else ():
                 total = torch.as_tensor(value).item() * float(result.count)
@@ -151,28 +154,16 @@ class SplitTrial:
         with autocast(self.precision, self.device), _FixedDraws():
             return self.loss_of(batch)
 
-    def _digests(self, is_left_out: Callable[[object], bool]) -> dict[str, str]:
-        """Of each attribute of the task and of the model's layers, by its path."""
-        holders = {**dict(self.model.named_modules(prefix="model")), "task": self.task}
-        (walk := Walk()).close(*holders.values(), *self.model.parameters(), self.task.val_model)
-        found: dict[str, str] = {}
-        for path, holder in holders.items():
-            if not is_left_out(holder):
-                walk.fill(node := Node(holder, Kind.MUTABLE, path))
-                found |= {node.path_of(k): walk.digest(v) for k, v in node.attributes.items()}
-        return found
-
     @contextmanager
-    def _leaving_no_trace(self, batch: Batch = None) -> Iterator[dict[str, nn.Parameter]]:
+    def _leaving_no_trace(self, batch: Batch) -> Iterator[dict[str, nn.Parameter]]:
         """Gives the weights by name. Unlike `untouched`, it copies none, as there is no room."""
         (walk := Walk()).close(follower := self.task.val_model)
         nodes = walk.visit({"model": self.model, "task": self.task}).values()
         weights = {n.path: n.value for n in nodes if isinstance(n.value, nn.Parameter)}
         held: list[object] = [deferred_checks(self.task)]
         held += (n.value for n in nodes if n.kind is Kind.MUTABLE and not n.is_data)
-        with Snapshot(
-            left_out=[follower, getattr(follower, "__dict__", None), *weights.values()]
-        ) as snapshot:
+        held = [each for each in held if each is not follower]
+        with Snapshot(left_out=[follower, *weights.values()]) as snapshot:
             snapshot.enter_context(rng.fork_rng(device=self.device))
             snapshot.keep(batch, *held, *(getattr(e, "__dict__", None) for e in held))
             for weight in weights.values():
@@ -181,7 +172,3 @@ class SplitTrial:
             if may_have_compiled():
                 snapshot.enter_context(torch.compiler.set_stance("force_eager"))
             yield weights
-
-
-def _first_change(words: str, before: dict[str, str], after: dict[str, str]) -> str | None:
-    return next((f"{words} {k}" for k, now in after.items() if before.get(k, now) != now), None)

@@ -80,6 +80,7 @@ class Trainer:
         monitor: The metric that decides which weights are best.
         seed: Fixes the data's order, dropout and augmentation.
         accumulate: How many batches make up a step.
+        micro_batch: The most rows in a pass. `auto` halves that whenever memory runs out.
         clip_norm: The largest gradient norm.
         device: `cpu`, `cuda`, `cuda:N` or `mps`; `auto` takes the best there is.
         precision: `fp32`, or `bf16` or `fp16` for autocast.
@@ -104,6 +105,7 @@ class Trainer:
         monitor: Monitor | str = "val/loss",
         seed: int = 0,
         accumulate: int = 1,
+        micro_batch: int | Literal["auto"] = "auto",
         clip_norm: float | None = None,
         device: str | torch.device = "auto",
         precision: str = "fp32",
@@ -113,7 +115,7 @@ class Trainer:
         run: RunInfo | None = None,
         classes: Sequence[str] | None = None,
     ) -> None:
-        checks.check_arguments(model, task, optimizer, accumulate)
+        checks.check_arguments(model, task, optimizer, accumulate, micro_batch)
         self.model, self.task = model, Classification() if task is None else task
         self.seed, self.accumulate, self.precision = seed, accumulate, precision
         self.frozen, self.run, self.classes = frozen, run, classes
@@ -134,9 +136,8 @@ class Trainer:
         before_update = self.hooks.emitter("on_before_update", self)
         after_phase = self.hooks.emitter("after_phase", self)
         settings = clip_norm, precision, compile, self.device, self.ranks
-        parts = StepParts(
-            model, self.task, optimizers, Scores(on_training), *settings, before_update, after_phase
-        )
+        hooked, scores = (before_update, after_phase), Scores(on_training)
+        parts = StepParts(model, self.task, optimizers, scores, *settings, *hooked, micro_batch)
         self.step: TrainStep = getattr(self.task, "make_step", TrainStep)(parts)
         self.stopping = Stopping(self.ranks)
         self.held = HeldState(self)
@@ -394,7 +395,8 @@ class Trainer:
     def score(self, loaders: Mapping[str, Loader], batches: int | None = None) -> Evaluation:
         model = validation_model(self.task, self.model)
         self.ranks.broadcast_buffers(model)
-        scoring = partial(evaluate, model, self.task, loaders, self.scores, self.precision, batches)
+        how = self.precision, batches, self.step.held_out_passes
+        scoring = partial(evaluate, model, self.task, loaders, self.scores, *how)
         watching = self.held.attributes.watching_evaluation()
         with self.step.meter.clock.timing("evaluation"), self.step.evaluation_weights(), watching:
             return self.ranks.with_weights(model, scoring, casts=True)

@@ -77,7 +77,7 @@ class WorstRows(Hook):
     def on_evaluation_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         watch_outputs(trainer.task, None)
         loader, step = trainer.val_data, trainer.counter.step
-        is_whole = loader is not None and len(self._latest or ()) == loader.batches
+        is_whole = loader and not loader.limit and len(self._latest or ()) == loader.batches
         if trainer.monitor.best_step == step and is_whole and len(trainer.validation.sets) == 1:
             self._of_best = step, self._latest
 

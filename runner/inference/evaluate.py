@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +32,7 @@ from runner.display.text import number, short_path
 from runner.distributed.ranks import Ranks
 from runner.engine import evaluation
 from runner.engine.evaluation import Scores
+from runner.engine.passes import Passes
 from runner.errors import ConfigError, DataError, UserError, warn
 from runner.experiment.assembly.data import BuiltData, build_data, make_loaders, read_data
 from runner.experiment.assembly.training import build_evaluators, check_arguments
@@ -107,7 +109,10 @@ def evaluate(
     loader, precision = next(iter(loaders.values())), config.settings.trainer.precision
     try:
         with answering_together(members, [each.data for each in for_each]):
-            found = evaluation.evaluate(trained.model, trained.task, loaders, scores, precision)
+            # The other folds read whole batches, in step with this one.
+            size = config.settings.trainer.micro_batch if len(members) == 1 else sys.maxsize
+            how = precision, None, Passes(size, "evaluation")
+            found = evaluation.evaluate(trained.model, trained.task, loaders, scores, *how)
     except RuntimeError:
         _refuse_other_shape(loader.sample()[0], trained)
         raise

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -20,6 +20,7 @@ from runner.data.splits import named_sets
 from runner.display.explanation import show_explanation
 from runner.display.output import Output
 from runner.display.text import short_path
+from runner.engine.passes import in_halves
 from runner.errors import ConfigError, DataError, RunnerError, did_you_mean, warn
 from runner.experiment.assembly.classes import positive_id
 from runner.experiment.provenance.record import input_paths
@@ -193,9 +194,10 @@ class _RowScorer:
         device, answers = self.trained.device, []
         for member, decoder, batch in zip(self.members, self.decoders, same_rows, strict=True):
             inputs, target, weight = batches.unpack(to_device(batch, device))
-            with torch.no_grad(), autocast(member.config.settings.trainer.precision, device):
-                output = decoder.run_model(member.model, inputs)
-            answers.append(decoder.values(output))
+            settings, run = member.config.settings.trainer, partial(decoder.run_model, member.model)
+            with torch.no_grad(), autocast(settings.precision, device):
+                outputs = list(in_halves(run, inputs, settings.micro_batch))
+            answers.append(np.concatenate(list(map(decoder.values, outputs))))
         values = np.mean(answers, axis=0)
         if values.ndim != 2 or not isinstance(target, torch.Tensor):
             raise ConfigError(_UNSUPPORTED)

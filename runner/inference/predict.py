@@ -29,6 +29,7 @@ from runner.data.frames.arrow import blank_to_null, from_numpy, from_strings
 from runner.data.preprocessing import Inputs
 from runner.display.board import settings_table
 from runner.display.output import Output
+from runner.engine.passes import in_halves
 from runner.errors import ConfigError, DataError, UserError
 from runner.experiment.provenance import versions
 from runner.experiment.provenance.record import is_source_file
@@ -153,10 +154,16 @@ class Predictor:
 
     def blocks(self, source: Path | Data, output: Output) -> Iterator[Columns]:
         """The predictions for a file, or for rows in memory, a block of rows at a time."""
-        size = self._batch_size
+        size, folds = self._batch_size, (self, *self.others)
+
+        def run(same_rows: Sequence[Inputs]) -> list[_Answer]:
+            return [each._run(batch) for each, batch in zip(folds, same_rows, strict=True)]
+
         # Each fold reads with its own scaling. Only the first fold runs the end-of-file checks.
-        streams = (map(each._run, each._read(source, size)) for each in (self, *self.others))
-        return _blocks(self._trained, self.decoder, zip(*streams, strict=False), output)
+        batches = zip(*(each._read(source, size) for each in folds), strict=False)
+        most = self._trained.config.settings.trainer.micro_batch
+        answers = (answer for each in batches for answer in in_halves(run, each, most))
+        return _blocks(self._trained, self.decoder, answers, output)
 
     def _read(self, source: Path | Data, batch_size: int) -> Iterator[Inputs]:
         reader, are_prompts = self.preprocessing, self.decoder.continues_prompts
@@ -306,7 +313,7 @@ def _refuse_unread_options(opened: Reopened) -> None:
 
 
 def _blocks(
-    trained: Trained, decoder: Decoder, answers: Iterator[tuple[_Answer, ...]], output: Output
+    trained: Trained, decoder: Decoder, answers: Iterator[list[_Answer]], output: Output
 ) -> Iterator[Columns]:
     seed = rng.derive_seed(trained.config.settings.seed, "evaluate")
     held: list[Columns] = []

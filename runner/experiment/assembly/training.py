@@ -151,6 +151,7 @@ class Training:
             monitor=Monitor(settings.monitor.metric, settings.monitor.mode, strict=not may_record),
             seed=settings.seed,
             accumulate=settings.trainer.accumulate,
+            micro_batch=settings.trainer.micro_batch,
             clip_norm=settings.trainer.clip_norm,
             device=components.device,
             precision=settings.trainer.precision,
