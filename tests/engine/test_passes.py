@@ -101,6 +101,17 @@ def test_a_given_size_is_never_exceeded():
     assert "lower trainer.micro_batch" in refusal(Net(5), micro_batch=6)
 
 
+def test_only_the_update_that_failed_is_repeated():
+    class Twice(Task):
+        def fit_step(self, model, step):
+            for fits in (99, 7):
+                model.fits = fits
+                step.update("default", lambda batch: F.cross_entropy(model(batch[0]), batch[1]))
+
+    found = train(Net(where="backward"), Twice(), val=None).model
+    assert_same(found, plain(F.cross_entropy, [each for each in BATCHES for _ in range(2)]))
+
+
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()

@@ -15,8 +15,10 @@ LAUNCH_KEYS = ("run.dir", "sweep", "launcher")
 """These keys say where and how a run was launched, not what it computes."""
 NO_WORK = (*LAUNCH_KEYS, *LABELS)
 REPORTING_KEYS = ("run", "loggers")
-MACHINE_KEYS = ("trainer.device", "trainer.devices", "trainer.threads", "loader.workers")
-MACHINE_KEYS += ("trainer.micro_batch",)
+MACHINE_KEYS = (
+    *("trainer.device", "trainer.devices", "trainer.threads", "trainer.micro_batch"),
+    "loader.workers",
+)
 """A requeued job or a later trial may be given other values for these keys, and must go on."""
 _MAY_CHANGE = (
     *("trainer", "optimizer", "optimizers", "scheduler", "hooks", "loggers", "evaluators"),

@@ -159,8 +159,8 @@ class Logbook:
         )
 
     def means(self) -> dict[str, Tensor | float]:
-        """What was logged for the step, and the values that the stage averages over its rows."""
-        entries = self.entries[self._driver.stage].items()
+        """What was logged for the step, and the values that are averaged over rows."""
+        entries = (each for of_stage in self.entries.values() for each in of_stage.items())
         averaged = {k[0]: e for k, e in entries if e.reduction == "mean" and e.metric is None}
         return {**self.of_steps} | {k: mean(e.saved()["total"]) for k, e in averaged.items()}
 

@@ -213,7 +213,7 @@ class LightningTask(Task, SplitEvents):
             else:
                 returned = self._pass.try_batch(batch)
         except Exception as error:
-            if book.entries[driver.stage] and is_out_of_memory(error):
+            if any(book.entries.values()) and is_out_of_memory(error):
                 raise ConfigError("memory ran out after the step had logged values") from None
             raise
         finally:
@@ -221,8 +221,9 @@ class LightningTask(Task, SplitEvents):
         given = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         if self._pass is None and given.keys() - {"loss"} and driver.hears("on_train_batch_end"):
             raise ConfigError("on_train_batch_end reads the step's outputs for a whole batch")
-        is_loss = isinstance(loss := given.get("loss"), Tensor) and loss.numel() == 1
-        return BatchResult(loss.reshape(()) if is_loss else torch.zeros(()), values=book.means())
+        if not (isinstance(loss := given.get("loss"), Tensor) and loss.numel() == 1):
+            loss = torch.zeros(())
+        return BatchResult(loss.reshape(()), values=book.means())
 
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
         finished, self._pass = self._pass, None
