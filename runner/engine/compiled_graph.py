@@ -23,6 +23,7 @@ Tensors = Sequence[Tensor]
 Compiled = Callable[..., Tensors]
 _NODES_FOR_CPP = 1000
 """A small graph's kernels are called from C++, as Python would take longer than they do."""
+_NO_GRAPH = "The compiled step runs without a CUDA graph"
 _SWITCHES = ("amsgrad", "maximize", "nesterov", "momentum", "decoupled_weight_decay")
 
 
@@ -65,7 +66,7 @@ class TrainingGraph:
             self._run: Compiled = compiled_graph(graph, examples)
         if hasattr(torch.get_device_module(device := self._weights[0].device), "CUDAGraph"):
             if uses_host:  # A replay would skip that work, and so repeat its random draws.
-                _warn_of_no_graph("it uses a tensor on the CPU. Make each with `device=`")
+                warn(f"{_NO_GRAPH}, as it uses a tensor on the CPU. Make each with `device=`.")
             else:
                 self._run = CudaGraph(self._run, device)
 
@@ -137,10 +138,6 @@ def _uses_host(graph: GraphModule) -> bool:
     return any(isinstance(value, Tensor) and value.is_cpu for value in values)
 
 
-def _warn_of_no_graph(reason: str) -> None:
-    warn(f"The compiled step runs without a CUDA graph, as {reason}.")
-
-
 class CudaGraph:
     """Compiled code as a CUDA graph, which launches all its kernels in one call.
 
@@ -193,7 +190,7 @@ class CudaGraph:
         except RuntimeError as error:  # No kernel has run, so the step can start again.
             cuda.set_stream(stream)  # torch stays on the stream of a capture that failed.
             self._has_failed = True
-            _warn_of_no_graph(f"recording one failed ({error_line(error.__context__ or error)})")
+            warn(f"{_NO_GRAPH}: recording one failed ({error_line(error.__context__ or error)}).")
 
 
 def structure_of(optimizer: Optimizer) -> list[list[int]] | None:

@@ -185,8 +185,13 @@ class Gradients:
     def clip(self, params: list[Tensor], limit: float, by_value: bool = False) -> None:
         """Clip before `prepare` or in its hooks. `limit` is for the unscaled gradients."""
         if self.scaler is not None and not self._in_before_update:
-            limit *= self.scaler.get_scale()
-        if by_value:
+            # torch's clipping takes a number, and reading the scale would wait for the device.
+            bound = self.scaler.scale(torch.full((), float(limit), device=self.device))
+            grads = [param.grad for param in params if param.grad is not None]
+            share = ((nn.utils.get_total_norm(grads) + 1e-6).reciprocal() * bound).clamp(max=1)
+            for grad in grads:
+                grad.clamp_(-bound, bound) if by_value else grad.mul_(share)
+        elif by_value:
             nn.utils.clip_grad_value_(params, limit)
         else:
             nn.utils.clip_grad_norm_(params, limit)

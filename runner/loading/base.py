@@ -194,10 +194,7 @@ def own_micro_batch(batch: Batch, rows: int, number: int, ranks: Ranks) -> Micro
 
 def on_device(batches: Iterator[MicroBatch], options: LoadOptions) -> Iterator[MicroBatch]:
     """The batches, each moved to the device as it is asked for."""
-    device = options.device
-    if has_streams(options.compute_device):
-        batches = ((pinned(batch), rows) for batch, rows in batches)
-    if device.type == "cpu":
+    if (device := options.device).type == "cpu":
         return batches
     if has_streams(device):
         return _copied_in_background(batches, device)
@@ -220,6 +217,6 @@ def _copied_in_background(
         return sent
 
     for batch, rows in batches:
-        sent = to_device(batch, device, send)
+        sent = to_device(pinned(batch), device, send)
         cuda.current_stream(device).wait_stream(copying)
         yield sent, rows

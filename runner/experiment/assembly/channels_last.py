@@ -48,7 +48,8 @@ def _may_gain(context: ModelContext) -> bool:
     has_tf32 = getattr(torch.get_device_module(device), "is_tf32_supported", None)
     if context.config.settings.trainer.precision != "fp32":
         return has_tf32 is not None
-    return bool(has_tf32 and has_tf32() and torch.backends.cudnn.conv.fp32_precision == "tf32")
+    precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    return bool(has_tf32 and has_tf32() and precision == "tf32")
 
 
 def _convert(model: nn.Module) -> None:

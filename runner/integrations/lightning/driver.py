@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.common.signatures import signature
-from runner.common.tensors.devices import to_device
+from runner.common.tensors.devices import has_streams, pinned, to_device
 from runner.common.types import Batch, ModelOutput, StateDict
 from runner.distributed.ranks import Ranks
 from runner.graph.snapshot import Snapshot
@@ -178,6 +178,8 @@ class Driver:
         """The batch on the device. Loaders leave it on the host if a hook wants it there."""
         for hook in classes.BATCH_HOOKS:
             device = (self.device,) if hook == "transfer_batch_to_device" else ()
+            if device and has_streams(self.device):
+                batch = pinned(batch)  # A copy from other memory waits for the device.
             if method := self._batch_hooks.get(hook):
                 batch = method(batch, *device, loader)
             elif device:
