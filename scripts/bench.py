@@ -8,6 +8,7 @@ Repeats are interleaved, so that a noisy machine hurts every contender alike; fi
 import argparse
 import contextlib
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -25,7 +26,7 @@ TUNED_THREADS = sorted({1, os.cpu_count() or 1})
 
 
 def steps(options: argparse.Namespace) -> None:
-    workloads.write_arrays(Path(), options.fashion)
+    workloads.write_arrays(Path(), None if options.random_images else options.fashion)
     timings: dict[tuple[str, str], dict[object, list[float]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -45,7 +46,7 @@ def steps(options: argparse.Namespace) -> None:
         return float(answer)
 
     for name in processes:
-        ask(name, "digits", "default")  # Until every import is over, nothing is timed.
+        ask(name, options.workloads[0], "default")  # Until every import is over, nothing is timed.
     for _ in range(options.repeats):
         for workload in options.workloads:
             for name in processes:
@@ -60,6 +61,9 @@ def steps(options: argparse.Namespace) -> None:
         ours = medians[workload, options.contenders[0]]
         found = [medians[workload, name] for name in processes]
         _row([workloads.WORKLOADS[workload].title, *(f"{t:,.0f} ({t / ours:.2f})" for t in found)])
+    log = Path("contenders.log").read_text()
+    if fell_back := re.search(".*(runs eagerly|without a CUDA graph).*", log):
+        sys.exit(fell_back[0])  # Its figure is not that of the compiled step.
 
 
 def busy(options: argparse.Namespace) -> None:
@@ -74,8 +78,8 @@ def busy(options: argparse.Namespace) -> None:
 
 
 def _words(contender: str, device: str) -> list[str]:
-    name, *overrides = contender.split() if "=" in contender else [contender]
-    return [name, device, *overrides]
+    words = contender.split()
+    return [" ".join(w for w in words if "=" not in w), device, *(w for w in words if "=" in w)]
 
 
 def compiled(options: argparse.Namespace) -> None:
@@ -131,18 +135,19 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--load", type=int, default=os.cpu_count(), help="processes for `busy`")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--contenders", nargs="+", default=CONTENDERS, help="also as 'runner key=value ...'"
     )
     parser.add_argument("--workloads", nargs="+", choices=list(workloads.WORKLOADS))
     debian = "/usr/share/datasets/fashion-mnist"
     parser.add_argument("--fashion", type=lambda text: Path(text).resolve(), default=debian)
+    parser.add_argument("--random-images", action="store_true", help="in place of Fashion-MNIST")
     options = parser.parse_args()
     options.workloads = options.workloads or [
         name
         for name, workload in workloads.WORKLOADS.items()
-        if options.device == "cuda" or not workload.needs_gpu
+        if name != "tiny" and (options.device != "cpu" or not workload.needs_gpu)
     ]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for part in options.parts:

@@ -46,7 +46,7 @@ def net():
 """
 SETTINGS = [
     *("model._target_=chaotic.net", "data._target_=chaotic.Noisy", "split.test=0.1"),
-    *("loader.batch_size=8", "trainer.accumulate=3", "trainer.threads=1", "trainer.device=cpu"),
+    *("loader.batch_size=8", "trainer.accumulate=3", "trainer.threads=1"),
     *("scheduler=cosine", "task.ema=0.9", "task.evaluate_training=true"),
     *("hooks.log.every=3", "hooks.evaluate={every:5,unit:step}", "hooks.early_stop.patience=1000"),
     *("hooks.checkpoint={every:7,unit:step}", "allow=[augmented_held_out]"),
@@ -56,10 +56,10 @@ WAYS = {"kill": 5, "kill while saving": 3, "kill while starting": 1, "SIGTERM": 
 
 
 class Bench:
-    def __init__(self, folder: Path, epochs: int, seed: int) -> None:
+    def __init__(self, folder: Path, epochs: int, seed: int, device: str = "cpu") -> None:
         self.folder = folder
         self.random = random.Random(seed)
-        self.settings = [*SETTINGS, f"trainer.epochs={epochs}"]
+        self.settings = [*SETTINGS, f"trainer.epochs={epochs}", f"trainer.device={device}"]
         self.tally: Counter[str] = Counter()
         (folder / "chaotic.py").write_text(PROJECT)
 
@@ -146,9 +146,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--epochs", type=int, default=40, help="the length of each run")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), options.epochs, options.seed)
+        bench = Bench(Path(folder), options.epochs, options.seed, options.device)
         bench.complete("unbroken", workers=0, until_kills=0)
         expected, runs, different = bench.outcome("unbroken"), 0, 0
         while bench.kills < options.kills:

@@ -14,6 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import torch
+
 from runner.errors import RunnerWarning
 from tests.differential.check import check
 from tests.differential.drawn import draw
@@ -27,6 +29,9 @@ def main() -> int:
     options = parser.parse_args()
     seeds, failures = range(options.first, options.end), 0
     warnings.simplefilter("ignore", RunnerWarning)
+    if options.device != "cpu":  # Or rounding would differ between runs, and between layouts.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.backends.cudnn.allow_tf32 = False
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             try:

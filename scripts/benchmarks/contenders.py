@@ -3,13 +3,15 @@
 All but the floor do the same work in an epoch: train with AdamW, score the validation rows for loss
 and accuracy, and save the model and optimizer. Each calls `mark` at the start of every epoch.
 Run as `contenders.py NAME DEVICE [OVERRIDE...]`: it reads "workload threads" lines, and answers
-with µs a step. The overrides are for runner.
+with µs a step. The overrides are for runner, but the loops follow `trainer.precision=bf16` too.
 """
 
 import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 if sys.argv[1:2] == ["runner"]:
@@ -154,14 +156,19 @@ def _loop(
     batches: Callable[[], tuple[Any, Any]],
     backward: Callable[[torch.Tensor], None] = torch.Tensor.backward,
 ) -> None:
+    is_narrow = "trainer.precision=bf16" in job.overrides
+    autocast = partial(torch.autocast, job.device, torch.bfloat16) if is_narrow else nullcontext
     for _ in range(job.epochs):
         job.mark()
         train, val = batches()
         for x, y in train:
             optimizer.zero_grad()
-            backward(cross_entropy(model(x), y))
+            with autocast():
+                loss = cross_entropy(model(x), y)
+            backward(loss)
             optimizer.step()
-        _score(model, val)
+        with autocast():
+            _score(model, val)
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "loop.pt")
 
 

@@ -69,6 +69,7 @@ _DIGITS = ("digits", partial(_mlp, 64, 64, 10))
 _FASHION = ("fashion_mlp", partial(_mlp, 784, 256, 128, 10))
 WORKLOADS = {
     "digits": Workload("Digits, MLP 64-64-10, batch 32", 32, 20, *_DIGITS),
+    "tiny": Workload("The digits MLP, in four steps", 1024, 2, *_DIGITS),
     "fashion_mlp": Workload("Fashion-MNIST, MLP 784-256-128-10, batch 64", 64, 2, *_FASHION),
     "fashion_cnn": Workload(
         "Fashion-MNIST, convolutions of 16 and 32, batch 64", 64, 1, "fashion_cnn", _small_cnn
@@ -124,8 +125,11 @@ def model(name: str) -> nn.Module:
     return WORKLOADS[name].model()
 
 
-def write_arrays(folder: Path, fashion: Path) -> None:
-    """One .npz file for each workload, with a fifth of the rows for validation."""
+def write_arrays(folder: Path, fashion: Path | None) -> None:
+    """One .npz file for each workload, with a fifth of the rows for validation.
+
+    Without `fashion`, random images stand in for those, as a step takes as long on any.
+    """
     from runner.data.bundled import digit_images
 
     def idx(name: str, header: int) -> np.ndarray:
@@ -134,8 +138,13 @@ def write_arrays(folder: Path, fashion: Path) -> None:
         return np.frombuffer(gzip.decompress((fashion / name).read_bytes()), "uint8", offset=header)
 
     digits, digit_labels = digit_images()
-    images = idx("train-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)[:_FASHION_ROWS] / 255
-    labels = idx("train-labels-idx1-ubyte.gz", 8)[:_FASHION_ROWS]
+    if fashion is None:
+        draws = np.random.default_rng(0)
+        images = draws.random((_FASHION_ROWS, 1, 28, 28), "float32")
+        labels = draws.integers(10, size=_FASHION_ROWS)
+    else:
+        images = idx("train-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)[:_FASHION_ROWS] / 255
+        labels = idx("train-labels-idx1-ubyte.gz", 8)[:_FASHION_ROWS]
     sets = {
         "digits": (digits.reshape(-1, 64) / 16, digit_labels),
         "fashion_mlp": (images.reshape(-1, 784), labels),

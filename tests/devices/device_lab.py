@@ -10,6 +10,7 @@ import sys
 import traceback
 import warnings
 from collections import namedtuple
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -143,6 +144,7 @@ SCENARIOS = {
     "nested PackedSequence": own("lines", "loader.collate=__main__.as_packed"),
     "sparse targets": own("sparse", "task=multilabel"),
     "soft labels": own("soft"),
+    "muon": "model.hidden=[8,8] optimizer=muon_fp32",
     "void pixels": own("masks", "model._target_=__main__.per_position task.ignore_index=255")
     + " +evaluators=iou loader.batch_size=2",
 }
@@ -194,6 +196,16 @@ def refusal(kind):
         return str(error)
 
 
+def skips_overflow():
+    """Whether the default optimizer leaves the weights alone when fp16 has overflowed."""
+    model = nn.Linear(4, 3).to(ACCELERATOR)
+    optimizer = runner.Trainer(model, device=ACCELERATOR).optimizer
+    scaler, before = torch.amp.GradScaler(ACCELERATOR), model.bias.cpu()
+    scaler.scale(model.bias.sum() * math.inf).backward()
+    scaler.step(optimizer)
+    return optimizer.defaults["fused"] and model.bias.cpu().equal(before)
+
+
 def write_inputs():
     generator = np.random.default_rng(0)
     np.savez("arrays.npz", x=generator.normal(size=(60, 4)), y=generator.normal(size=60))
@@ -210,10 +222,14 @@ if __name__ == "__main__":
     if ACCELERATOR == "cuda":
         warnings.filterwarnings("always", ".*synchronizing CUDA operation")
         warnings.showwarning = note_wait
+        torch.backends.cudnn.allow_tf32 = False  # It rounds more than the comparison allows.
     else:
         stand_in.install(sys.argv[1])
     write_inputs()
     report = {kind: refusal(kind) for kind in ("fractions", "outside")}
+    report["skips overflow"] = skips_overflow()
+    if not find_spec("transformers"):
+        del SCENARIOS["hf"]
     for name in sys.argv[2:] or SCENARIOS:
         try:
             report[name] = compare(name)

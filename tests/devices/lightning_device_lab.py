@@ -15,7 +15,7 @@ found = {}
 
 class Points(pl.LightningDataModule):
     def train_dataloader(self):
-        return DataLoader(TensorDataset(torch.randn(40, 4)), 8)
+        return DataLoader(TensorDataset(torch.randn(40, 4000)), 8)
 
     val_dataloader = train_dataloader
 
@@ -27,7 +27,7 @@ class Points(pl.LightningDataModule):
 class Module(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = torch.nn.Linear(4, 1)
+        self.net = torch.nn.Linear(4000, 1)
 
     def training_step(self, batch):
         found.setdefault("step", set()).add(batch[0].device.type)
@@ -43,10 +43,25 @@ class Module(pl.LightningModule):
         if self.global_step == 2:
             stand_in.waits.clear()
         elif self.global_step == 4:
-            found["waits"] = set(stand_in.waits)
+            found.setdefault("waits", set()).update(stand_in.waits)
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        return torch.optim.SGD(self.parameters(), 1e-5)
+
+
+class Manual(Module):
+    """Clips gradients that are still scaled for fp16."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        (optimizer := self.optimizers()).zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.clip_gradients(optimizer, 1.0, "norm")
+        optimizer.step()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), fused=True)
 
 
 if __name__ == "__main__":
@@ -55,4 +70,6 @@ if __name__ == "__main__":
     runner.train([*words, f"trainer.device={stand_in.NAME}", "run.dir=run"], quiet=True)
     runner.resume("run", ["trainer.epochs=3"], quiet=True)
     runner.evaluate("run", [f"trainer.device={stand_in.NAME}"], quiet=True)
+    manual = ["model._target_=__main__.Manual", "trainer.precision=fp16", *words[1:]]
+    runner.train([*manual, f"trainer.device={stand_in.NAME}"], quiet=True)
     print(json.dumps({name: sorted(places) for name, places in found.items()}))

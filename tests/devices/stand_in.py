@@ -55,7 +55,7 @@ class _Backend:
         _now.peak = _now.held
 
     def __getattr__(self, name):
-        answers = {"is_available": True, "is_initialized": True, "device_count": 2}
+        answers = {"is_available": True, "is_initialized": True, "device_count": 1}
         answers |= {"current_device": 0, "_is_in_bad_fork": False}
         answers |= dict.fromkeys(("manual_seed", "manual_seed_all", "set_rng_state", "synchronize"))
         answers |= {"get_amp_supported_dtype": [torch.float16, torch.bfloat16]}
@@ -158,6 +158,13 @@ class _Nccl(dist.ProcessGroup):
 
     def allgather(self, outputs, tensors, options):
         return self._run("allgather", outputs, outputs, tensors, options)
+
+
+def _deepcopy(tensor, memo, usual=torch.Tensor.__deepcopy__):
+    """torch would copy the storage, which it can't allocate here."""
+    if not _is_ours(tensor):
+        return usual(tensor, memo)
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _join_group(join, backend, **options):
@@ -336,6 +343,7 @@ def install(rules):
         aten.impl("_has_compatible_shallow_copy_type", lambda *_: True, key)
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     torch.accelerator.synchronize = lambda *_: None
+    torch.Tensor.__deepcopy__ = _deepcopy
     if rules == "mps":
         torch.Tensor.is_mps = property(_is_ours)
     else:

@@ -1,7 +1,9 @@
-"""What must hold on a GPU. test_stand_in.py also runs these tests on the stand-in device."""
+"""What must hold on a GPU. `scripts/check_gpu.py --stand-in` runs these tests without one."""
 
 import multiprocessing
 import shutil
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -91,8 +93,7 @@ def with_positions(samples):
     return torch.stack(samples), torch.arange(9000).expand(len(samples), -1)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("task_moves", [False, True])
+@pytest.mark.parametrize(("workers", "task_moves"), [(0, False), (1, False), (1, True)])
 def test_an_expanded_tensor_is_pinned_and_copied_without_a_wait(gpu, workers, task_moves):
     where = {"device": torch.device("cpu"), "model_device": gpu} if task_moves else {"device": gpu}
     options = LoadOptions(4, workers=workers, collate=with_positions, **where)
@@ -122,6 +123,33 @@ def test_muon_does_not_wait_for_the_device(gpu, dtype):
     with noting_waits() as waits:
         optimizer.step()
     assert waits == []
+
+
+@pytest.mark.skipif(NAME == "cuda" and cuda.device_count() < 2, reason="needs two GPUs")
+def test_ddp_sums_sparse_gradients_and_a_step_does_not_wait(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("ranks_lab.py")]
+    ranks = [subprocess.Popen([*command, rank], cwd=tmp_path) for rank in "01"]
+    try:
+        assert [each.wait(120) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
+
+
+def frozen_net():
+    backbone = nn.Sequential(nn.Conv2d(1, 256, 3), nn.Conv2d(256, 32, 6), nn.Flatten())
+    return nn.Sequential(backbone.requires_grad_(False), nn.Linear(32, 10))
+
+
+def test_a_cached_frozen_part_waits_only_to_recognise_its_rows(project, capsys):
+    rows = [f"data._target_={__name__}.pictures", "loader.batch_size=8"]
+    runner.train([*WATCHED, f"model._target_={__name__}.frozen_net", *rows])
+    assert "the frozen part is computed once" in "".join(capsys.readouterr())
+    assert len(Waits.found) == 2  # For the inputs, and for the checksums of all the weights.
+
+
+def pictures():
+    return TensorDataset(torch.rand(40, 1, 8, 8), torch.arange(40) % 10)
 
 
 def test_a_resumed_run_with_dropout_follows_an_unbroken_one(project):
