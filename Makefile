@@ -4,8 +4,13 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint pins.txt
 INSTALL := $(PIP) --quiet
 IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
+IS_USABLE := import pytest, runner.cli.main, runner.experiment.lifecycle
 
+<<<<<<< ours
 .PHONY: train test test-fast lint format bench chaos chaos-buckets versions pins
+=======
+.PHONY: train test test-fast lint format bench chaos check-gpu versions pins
+>>>>>>> theirs
 
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
@@ -36,9 +41,19 @@ bench: $(VENV)/.bench
 chaos: $(VENV)/.core
 	$(BIN)/python scripts/chaos.py $(ARGS)
 
+<<<<<<< ours
 # Kills runs in a bucket, behind a faulty proxy. It needs SeaweedFS's `weed` on the PATH.
 chaos-buckets: $(VENV)/.dev
 	$(BIN)/python scripts/chaos_buckets.py $(ARGS)
+=======
+# A GPU's machine may have no network, so this installs only if no Python has what it needs.
+check-gpu:
+	@for python in $(BIN)/python $(PYTHON); do \
+	  if command -v $$python >/dev/null && $$python -c '$(IS_USABLE)'; then \
+	    exec $$python scripts/check_gpu.py $(ARGS); fi; \
+	done; \
+	$(MAKE) $(VENV)/.dev && $(BIN)/python scripts/check_gpu.py $(ARGS)
+>>>>>>> theirs
 
 # Runs the tests with the oldest libraries allowed, or under another Python.
 versions: $(VENV)/.core
