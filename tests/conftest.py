@@ -116,8 +116,9 @@ class Project:
 
     def __init__(self, path, warm_python=None):
         self.path, self._warm_python = path, warm_python
-        self.env = os.environ | {"OMP_NUM_THREADS": "1"}
-        self.env.pop("COLUMNS", None)
+        # Libraries set such variables as they are imported, which would rule out the warm Python.
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(READ_AT_START)}
+        self.env |= {k: v for k, v in USUAL_ENVIRONMENT.items() if k.startswith(READ_AT_START)}
         self._started = []
 
     def write(self, name, text):
