@@ -6,11 +6,7 @@ INSTALL := $(PIP) --quiet
 IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
 IS_USABLE := import pytest, runner.cli.main, runner.experiment.lifecycle
 
-<<<<<<< ours
-.PHONY: train test test-fast lint format bench chaos chaos-buckets versions pins
-=======
-.PHONY: train test test-fast lint format bench chaos check-gpu versions pins
->>>>>>> theirs
+.PHONY: train test test-fast lint format bench chaos chaos-buckets check-gpu versions pins
 
 train: $(VENV)/.core
 	$(BIN)/runner train $(ARGS)
@@ -41,11 +37,10 @@ bench: $(VENV)/.bench
 chaos: $(VENV)/.core
 	$(BIN)/python scripts/chaos.py $(ARGS)
 
-<<<<<<< ours
 # Kills runs in a bucket, behind a faulty proxy. It needs SeaweedFS's `weed` on the PATH.
 chaos-buckets: $(VENV)/.dev
 	$(BIN)/python scripts/chaos_buckets.py $(ARGS)
-=======
+
 # A GPU's machine may have no network, so this installs only if no Python has what it needs.
 check-gpu:
 	@for python in $(BIN)/python $(PYTHON); do \
@@ -53,7 +48,6 @@ check-gpu:
 	    exec $$python scripts/check_gpu.py $(ARGS); fi; \
 	done; \
 	$(MAKE) $(VENV)/.dev && $(BIN)/python scripts/check_gpu.py $(ARGS)
->>>>>>> theirs
 
 # Runs the tests with the oldest libraries allowed, or under another Python.
 versions: $(VENV)/.core
