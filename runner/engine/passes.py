@@ -92,7 +92,7 @@ class Passes:
         self.rows = (rows + 1) // 2
         # Other processes may be waiting inside a collective, which can't be called off.
         if processes > 1 or self.is_spoilt:
-            fix = f"Resume with trainer.micro_batch={self.rows}, which gives the same update."
+            fix = f"Set trainer.micro_batch={self.rows}, which a resume takes too."
             error.add_note(f"{OUT_OF_MEMORY} This pass can't be repeated. {fix}")
             raise error
 

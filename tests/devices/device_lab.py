@@ -27,6 +27,18 @@ ACCELERATOR = "cuda" if sys.argv[1] == "real" else stand_in.NAME
 device = "cpu"
 
 
+class Cramped(torch.nn.Linear):
+    """Only three rows fit on the device, and any number on the CPU."""
+
+    def __init__(self):
+        super().__init__(64, 10)
+
+    def forward(self, x):
+        if len(x) > 3 and not x.is_cpu:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(x.flatten(1))
+
+
 class Waits(runner.Hook):
     """Collects the waits from the end of the second step to the end of the third.
 
@@ -144,6 +156,7 @@ SCENARIOS = {
     "nested PackedSequence": own("lines", "loader.collate=__main__.as_packed"),
     "sparse targets": own("sparse", "task=multilabel"),
     "soft labels": own("soft"),
+    "out of memory": "model._target_=__main__.Cramped",
     "muon": "model.hidden=[8,8] optimizer=muon_fp32",
     "void pixels": own("masks", "model._target_=__main__.per_position task.ignore_index=255")
     + " +evaluators=iou loader.batch_size=2",
