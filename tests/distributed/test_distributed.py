@@ -57,7 +57,10 @@ SAME = {
     ],
     "parts": [*PARTS, "+model.width=512", "optimizer=sgd"],
     # One process has 4 rows and two passes, so the other needs filler.
-    "passes": ["+data.kind=weighted", "loader.batch_size=7", "trainer.micro_batch=3"],
+    "passes": [
+        *("+data.kind=weighted", "loader.batch_size=7", "trainer.micro_batch=3"),
+        "allow=[split_batch]",  # The model counts its calls.
+    ],
     "ctc": ["+data.kind=ctc", "task=ctc", "model=frames"],
     "numbers": ["+data.kind=numbers", "task=regression", "+model.outputs=1"],
     "stream": ["+data.kind=stream", "loader.batch_size=8", "trainer.accumulate=2"],
