@@ -6,12 +6,12 @@ import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
-from torch import Tensor, nn
+from torch import nn
 
 from runner.common.counter import CounterState
 from runner.common.status import Status
 from runner.common.tensors import rng
-from runner.common.tensors.devices import map_tensors
+from runner.common.tensors.devices import tensors_in
 from runner.common.trees import Tree
 from runner.common.types import StateDict
 from runner.engine.meter import MeterState
@@ -191,15 +191,9 @@ def _small_entries(state: StateDict) -> StateDict:
     """The entries to store for each process. Large ones, like model copies, are stored once."""
 
     def is_small(value: object) -> bool:
-        tensors = _tensors(value)
+        tensors = tensors_in(value)
         sharded = any(hasattr(tensor, "to_local") for tensor in tensors)
         return not sharded and sum(t.numel() for t in tensors) <= _MOST_VALUES_PER_PROCESS
 
     shared = ("val_model", CHECKPOINT_HOOK)
     return {key: value for key, value in state.items() if key not in shared and is_small(value)}
-
-
-def _tensors(value: object) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    map_tensors(value, tensors.append)
-    return tensors

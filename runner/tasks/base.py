@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -343,22 +343,21 @@ def as_result(returned: BatchResult | Tensor, rows: int) -> BatchResult:
     return result
 
 
-def held_by(owner: object, ignored: Container[str] = ()) -> dict[str, object]:
+def held_by(owner: object) -> dict[str, object]:
     """A task's attributes, and the members of those that are lists or dicts."""
-    attributes = {name: value for name, value in vars(owner).items() if name not in ignored}
-    held = dict(attributes)
-    for name, value in attributes.items():
+    held = dict(vars(owner))
+    for name, value in vars(owner).items():
         if isinstance(value, dict | list | tuple):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             held |= {f"{name}.{key}": item for key, item in items}
     return held
 
 
-def stateful_parts(owner: object, ignored: Container[str] = ()) -> dict[str, Stateful]:
+def stateful_parts(owner: object) -> dict[str, Stateful]:
     """The objects that a task holds and that have a state dict."""
     return {
         name: cast(Stateful, part)
-        for name, part in held_by(owner, ignored).items()
+        for name, part in held_by(owner).items()
         if has_state_dict(part) and not isinstance(part, type)
         # The counter, and a trainer that the task holds, are saved separately.
         if name != "counter" and getattr(part, "task", None) is not owner

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.common.processes.settings import usable_cores
 from runner.common.signatures import signature
-from runner.common.tensors.containers import map_parts, moves_itself
+from runner.common.tensors.containers import map_parts, moves_itself, parts_of
 from runner.common.tensors.memory_layout import is_dense, is_strided
 from runner.common.types import Batch
 from runner.errors import ConfigError
@@ -90,6 +90,13 @@ def map_tensors(batch: Batch, change: Callable[[Tensor], object]) -> Batch:
     if isinstance(batch, Tensor):
         return change(batch)
     return map_parts(batch, lambda part: map_tensors(part, change))
+
+
+def tensors_in(batch: Batch) -> list[Tensor]:
+    """The tensors in the order that `map_tensors` visits them."""
+    if isinstance(batch, Tensor):
+        return [batch]
+    return [each for part in (parts_of(batch) or {}).values() for each in tensors_in(part)]
 
 
 @cache

@@ -71,7 +71,7 @@ _STATE = ("runner.tasks", "runner.evaluators", "runner.common.counter")
 """The objects of runner\'s that hold state for whoever holds them."""
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
 _TORCH_ATTRIBUTES |= {"_output_capturing_hooks_installed"}  # transformers adds those when needed.
-_PLAIN = (*CONTAINERS, tuple, Counter, SimpleNamespace, Namespace)
+_PLAIN = (*CONTAINERS, Counter, SimpleNamespace, Namespace)
 _C_NUMBERS = ("c_bool", "c_byte", "c_short", "c_int", "c_uint", "c_long", "c_float", "c_double")
 _CACHE = re.compile(r"(?i)cache|memo(?!r)")
 _MOST_ROWS_VISITED = 1000
@@ -187,7 +187,8 @@ class Walk:
             names |= node.attributes.keys() - {name for code in codes for name in code.co_names}
         # All go or none, as a flag such as `is_cached` is wrong without its cache.
         caches = {k: v for k, v in node.attributes.items() if node.is_data and _CACHE.search(k)}
-        return names | caches.keys() if caches and _bytes_in(caches) > _LARGEST_CACHE else names
+        is_large = caches and _plain_bytes(caches, depth=6) > _LARGEST_CACHE
+        return names | caches.keys() if is_large else names
 
     def fill(self, node: Node) -> None:
         """Note what the object holds now."""
@@ -286,27 +287,18 @@ def is_series(node: Node) -> bool:
     return len(forms) == 1 and not forms.pop()[0]
 
 
-def _bytes_in(value: object) -> int:
-    """A rough size, from some of the rows. An object of unknown size counts as large."""
-    if isinstance(value, dict | list | tuple):
-        rows = list(value.values() if isinstance(value, dict) else value)
-        return (stride := len(rows) // 100 + 1) * sum(map(_bytes_in, rows[::stride]))
-    is_plain = kind_of_class(cast(type, type(value))) is Kind.VALUE
-    return sys.getsizeof(value) if is_plain else 2**12 + getattr(value, "nbytes", _LARGEST_CACHE)
-
-
 def _plain_bytes(value: object, depth: int = 3) -> float:
     """A rough size. It is infinite for code, a model, a data set or a library's object."""
     kind = kind_of_class(of := cast(type, type(value)))
     if kind is Kind.ARRAY and not isinstance(value, nn.Parameter):
         array = cast(Tensor, value)
         return math.prod(array.shape) * array.itemsize + 2**12
-    if kind in (Kind.VALUE, Kind.RANDOM) or isinstance(value, Enum | itertools.count):
+    is_simple = isinstance(value, Enum | itertools.count) or is_shared_value(of)
+    if is_simple or kind in (Kind.VALUE, Kind.RANDOM):
         return sys.getsizeof(value)
-    if is_shared_value(type(value)):
-        return 0
     is_own = kind is Kind.MUTABLE and is_local_module(of.__module__) and not _roles(of)[0]
-    if not (depth and (is_own or type(value) in _PLAIN)) or isinstance(value, nn.Module):
+    is_plain = is_own or of in _PLAIN or isinstance(value, tuple)
+    if not (depth and is_plain) or isinstance(value, nn.Module):
         return math.inf
     rows = [*getattr(value, "__dict__", {}).values(), *_items(value)]
     stride = len(rows) // 20 + 1

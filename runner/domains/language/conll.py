@@ -98,11 +98,7 @@ def load_conll(
     files = {name: ConllFile(each, encoding) for name, each in given if each is not None}
     layout = files["train"].layout(word_column, tag_column)
     parts = {name: file.sentences(layout) for name, file in files.items()}
-    if not pretrained:
-        raise ConfigError(
-            "data=conll needs a tokenizer. Use model=hf with model.name, or for a model of your "
-            "own, set data.pretrained to the tokenizer's name or folder."
-        )
+    encoder = Encoder.needed_by("data=conll", pretrained)
     counts = {name: Counter(t for s in part for t in s.tags) for name, part in parts.items()}
     for name in list(files)[1:]:
         if unseen := sorted(counts[name].keys() - counts["train"].keys()):
@@ -113,9 +109,8 @@ def load_conll(
     # `O` first, and then each type's B- beside its I-.
     tags = sorted(set().union(*counts.values()), key=lambda t: (t != "O", t.partition("-")[::-1]))
     tags = inherited.labels(tags)
-    encoder, whole = Encoder(pretrained), parts["train"]
-    length = encoder.length(max_length, _USUAL_LENGTH)
-    reader = TagPreprocessing(pretrained, tags, layout, length, encoding)
+    whole, length = parts["train"], encoder.length(max_length, _USUAL_LENGTH)
+    reader = TagPreprocessing(encoder.source, tags, layout, length, encoding)
     reader.encoder = encoder  # Loading a tokenizer is slow.
     plan, words = SplitPlan.of(split), [tuple(each.words) for each in whole]
     rows = plan.split(len(whole), has_val="val" in files, has_test="test" in files, inputs=[words])

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ from runner.integrations.hf.processors import has_processor
 from runner.integrations.hf.targets import TextTargets
 from runner.tasks import batches
 from runner.tasks.base import BatchResult, Compared, SplitEvents, Task, ValidationModel
-from runner.tasks.decoders import Columns, Decoder
+from runner.tasks.decoders import Columns, Decoder, Names
 from runner.tasks.inspection import has_own_batch_code
 from runner.tasks.losses import (
     Count,
@@ -205,9 +205,7 @@ class Generative(Task, SplitEvents, ABC):
     def predict(self, output: ModelOutput) -> Tensor:
         return batches.main_output(output).float().softmax(-1)
 
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
+    def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
         decoder = TextDecoder(self, classes, target_names)
         decoder.export_problem = self._export_problem
         return decoder

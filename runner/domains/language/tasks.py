@@ -1,7 +1,7 @@
 """`task=language` and `task=tagging`: a class for each token, and continuing prompts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -17,7 +17,7 @@ from runner.integrations.hf.targets import TextTargets
 from runner.tasks.base import Task, ValidationModel
 from runner.tasks.batches import call, main_output
 from runner.tasks.classification import Classification
-from runner.tasks.decoders import ClassDecoder, Columns, Decoder
+from runner.tasks.decoders import ClassDecoder, Columns, Decoder, Names
 from runner.tasks.losses import Loss
 
 
@@ -109,9 +109,7 @@ class Language(Classification):
         if generate is not None:
             self.generation = Generation.of(generate)
 
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
+    def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
         if self.generation is None:
             return NextTokenDecoder(self, classes, target_names)
         return ContinuationDecoder(self, classes, self.generation)
@@ -148,7 +146,7 @@ class ContinuationDecoder(NextTokenDecoder):
 
     continues_prompts = True
 
-    def __init__(self, task: Task, classes: Sequence[str] | None, generation: Generation) -> None:
+    def __init__(self, task: Task, classes: Names, generation: Generation) -> None:
         super().__init__(task, classes)
         self.generation = generation
 
@@ -198,9 +196,7 @@ class Tagging(Classification):
     shift_labels = False
     has_class_ids = True
 
-    def make_decoder(
-        self, classes: Sequence[str] | None = None, target_names: Sequence[str] | None = None
-    ) -> Decoder:
+    def make_decoder(self, classes: Names = None, target_names: Names = None) -> Decoder:
         return TagDecoder(self, classes, target_names)
 
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 
-from runner.common.tensors.devices import map_tensors
 from runner.common.types import Batch, ModelOutput
 
 Forward = Callable[..., ModelOutput]
@@ -40,9 +39,3 @@ def intercepting(module: nn.Module, handler: Forward) -> Iterator[None]:
         if vars(module).get("forward") is replacement:
             del vars(module)["forward"]
             vars(module).update({"forward": own} if own else {})
-
-
-def tensors_in(value: Batch) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return found

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from runner.common import findings
 from runner.common.processes.signals import Interrupted
 from runner.common.tensors import rng
-from runner.common.tensors.devices import autocast
+from runner.common.tensors.devices import autocast, tensors_in
 from runner.common.tensors.digests import short_digest
 from runner.common.trees import lookup
 from runner.common.types import Batch, ModelOutput, StateDict
@@ -34,7 +34,7 @@ from runner.engine.trainer import Trainer
 from runner.engine.trial import keeping_attributes
 from runner.errors import StoreError
 from runner.experiment.frozen import search
-from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting, tensors_in
+from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting
 from runner.experiment.frozen.part import Part, Rows, UnfitError
 from runner.experiment.provenance import code
 from runner.graph.snapshot import Snapshot, untouched

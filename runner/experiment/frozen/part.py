@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from xxhash import xxh3_128
 
 from runner.common.tensors.containers import outline, parts_of
-from runner.common.tensors.devices import map_tensors, to_device
+from runner.common.tensors.devices import map_tensors, tensors_in, to_device
 from runner.common.tensors.memory_layout import as_integers, is_dense
 from runner.common.tensors.torch_compat import has_forward_hooks
 from runner.common.types import Batch, ModelOutput
 from runner.errors import ConfigError
 from runner.experiment.assembly.frozen_base import bit_sum
-from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting, tensors_in
+from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting
 
 _NUMBERS = (bool, int, float)
 _SCALARS = (*_NUMBERS, type(None), str)

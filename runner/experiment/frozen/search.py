@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from runner.common.signatures import signature
 from runner.common.tensors import rng
-from runner.common.tensors.devices import map_tensors
+from runner.common.tensors.devices import map_tensors, tensors_in
 from runner.common.tensors.digests import short_digest
 from runner.common.tensors.torch_compat import has_forward_hooks
 from runner.common.types import Batch, ModelOutput
-from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting, tensors_in
+from runner.experiment.frozen.calls import Call, Forward, Reached, intercepting
 from runner.experiment.frozen.part import Form, Part, Rows, Skipped, UnfitError, is_plain
 from runner.tasks.batches import first_rows
 

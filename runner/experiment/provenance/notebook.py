@@ -140,7 +140,7 @@ class _Module:
     def _statement(self, name: str, value: object) -> str:
         if isinstance(value, ModuleType):
             return f"import {value.__name__} as {name}"
-        if _is_definition(value, "__main__"):
+        if _is_definition(value):
             own = getattr(value, "__name__", name)
             is_alias = own != name and self._live.get(own) is value
             return f"{name} = {own}" if is_alias else _source(name, value)
@@ -188,9 +188,9 @@ def _cell_of(function: CodeType) -> str:
     return "".join(linecache.getlines(function.co_filename))
 
 
-def _is_definition(value: object, module: str) -> bool:
+def _is_definition(value: object) -> bool:
     is_function = callable(value) and isinstance(inspect.unwrap(value), FunctionType)
-    return (is_function or isinstance(value, type)) and value.__module__ == module
+    return (is_function or isinstance(value, type)) and value.__module__ == "__main__"
 
 
 def _is_literal(value: object) -> bool:

@@ -58,16 +58,9 @@ class BlockMask(Tensor):
         kwargs: Mapping[str, Batch] | None = None,
     ) -> Batch:
         options = dict(kwargs or {})
-        mask, is_attention = (
-            options.get("attn_mask"),
-            func is nn.functional.scaled_dot_product_attention,
-        )
-        if (
-            is_attention
-            and isinstance(mask, cls)
-            and len(args) == 3
-            and not options.get("is_causal")
-        ):
+        is_attention = func is nn.functional.scaled_dot_product_attention
+        mask, is_causal = options.get("attn_mask"), options.get("is_causal")
+        if is_attention and isinstance(mask, cls) and len(args) == 3 and not is_causal:
             return mask.attend(*args, options)
         args, options = map_tensors((args, options), lambda each: getattr(each, "dense", each))
         return func(*args, **options)

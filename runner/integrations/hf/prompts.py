@@ -46,6 +46,15 @@ class Encoder:
         self.after: list[int] = marked.ids[own[-1] + 1 :] if own else marked.ids
         """`before` and `after` are the special tokens that go around a text."""
 
+    @classmethod
+    def needed_by(cls, setting: str, source: str | None) -> Encoder:
+        if not source:
+            raise ConfigError(
+                f"{setting} needs a tokenizer. Use model=hf with model.name, or for a model of "
+                "your own, set data.pretrained to the tokenizer's name or folder."
+            )
+        return cls(source)
+
     @cached_property
     def digest(self) -> str:
         parts = [self._backend.to_str(), self.tokenizer.chat_template, self.tokenizer.eos_token]

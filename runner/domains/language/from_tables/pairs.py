@@ -27,7 +27,7 @@ from runner.data.preprocessing import Inputs
 from runner.data.shown import ShownRow
 from runner.data.splits import Splits
 from runner.domains.language.from_tables.chats import parsed
-from runner.domains.language.from_tables.reading import Tables, TableTokenising, encoder_for
+from runner.domains.language.from_tables.reading import Tables, TableTokenising
 from runner.domains.language.retrieval import NO_TEXT
 from runner.domains.language.token_rows import Arrays, RowWriter, TokenRows, padded
 from runner.domains.tables.reader.options import Names, Roles, Table
@@ -35,7 +35,7 @@ from runner.domains.tables.reader.splitting import split_rows
 from runner.errors import ConfigError, DataError
 from runner.integrations.hf.pooling import TextSettings
 from runner.integrations.hf.processors import keeps_processor
-from runner.integrations.hf.prompts import Chat
+from runner.integrations.hf.prompts import Chat, Encoder
 
 ROLES = ("query", "document")
 _TEXTS_AT_A_TIME, _ENOUGH_TEXTS, _NO_LIMIT = 2048, 10, 2**20
@@ -268,7 +268,7 @@ def read_pairs(
     for name in ("target", "features", "weight", "positive"):
         if getattr(options, name):
             raise ConfigError(f"data.{name} has no effect with task=embedding. Leave it out.")
-    encoder = encoder_for(table, pretrained)
+    encoder = Encoder.needed_by(f"task={options.task}", pretrained)
     prompts = {"query": query_prompt, "document": document_prompt}
     text = TextSettings.of(encoder.source, encoder.has_chat_template, prompts)
     if max_length is not None or not text.max_length:

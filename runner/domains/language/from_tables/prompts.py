@@ -19,7 +19,7 @@ from runner.data.shown import Piece, ShownRow
 from runner.data.splits import Splits
 from runner.domains.language.from_tables import chats
 from runner.domains.language.from_tables.examples import Examples, without_middle
-from runner.domains.language.from_tables.reading import Tables, TableTokenising, encoder_for
+from runner.domains.language.from_tables.reading import Tables, TableTokenising
 from runner.domains.language.from_tables.wording import ContextOption, Wording, wording_of
 from runner.domains.language.token_rows import Arrays, RowWriter, padded
 from runner.domains.tables.reader.options import Names, Roles, Table
@@ -27,6 +27,7 @@ from runner.domains.tables.reader.splitting import split_rows
 from runner.domains.tables.reader.targets import read_weights
 from runner.errors import DataError
 from runner.integrations.hf.processors import keeps_processor
+from runner.integrations.hf.prompts import Encoder
 from runner.integrations.hf.targets import TextTargets
 
 
@@ -45,7 +46,8 @@ class PromptPreprocessing(TableTokenising):
     def read_splits(
         cls, table: Table, wording: Wording, pretrained: str | None, max_length: int | None
     ) -> Splits:
-        encoder, options = encoder_for(table, pretrained), table.options
+        options = table.options
+        encoder = Encoder.needed_by(f"task={options.task}", pretrained)
         wording = wording.for_tokenizer(encoder, max_length)
         reader = cls(encoder.source, [], options.missing_target, options.dialect, wording)
         splits = reader.splits(table, encoder)

@@ -18,21 +18,11 @@ from runner.data.splits import Splits
 from runner.domains.language.token_rows import Arrays, Tokenising, TokenRows, data_sets, digest_of
 from runner.domains.tables.reader.leaks import check_shared_groups
 from runner.domains.tables.reader.options import POLICIES, Policy, Table
-from runner.errors import ConfigError
 from runner.integrations.hf.prompts import Encoder
 
 VERSION = 6
 """Raise this whenever the same file and settings would be prepared differently."""
 Tables = dict[str, Artefact]
-
-
-def encoder_for(table: Table, pretrained: str | None) -> Encoder:
-    if not pretrained:
-        raise ConfigError(
-            f"task={table.options.task} needs a tokenizer. Use model=hf with model.name, or for a "
-            "model of your own, set data.pretrained to the tokenizer's name or folder."
-        )
-    return Encoder(pretrained)
 
 
 @dataclass
