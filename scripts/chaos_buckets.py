@@ -126,8 +126,10 @@ class Bench:
         return self.described(run)
 
     def described(self, run: str) -> dict[str, object]:
-        saved = sorted(path.name for path in (self.folder / run).glob("checkpoints/*"))
-        return self.local.outcome(run) | {"checkpoints": saved}
+        """Only the last checkpoint counts, as a kill may come before an earlier one is sent."""
+        saved = sorted(path.name[5:13] for path in (self.folder / run).glob("checkpoints/*"))
+        print(f"{run} has checkpoints of the steps {', '.join(saved)}")
+        return self.local.outcome(run) | {"the last checkpoint": saved[-1]}
 
     def _keys(self, prefix: str) -> list[str]:
         found = self.s3.list_objects_v2(Bucket="runs", Prefix=prefix).get("Contents", [])

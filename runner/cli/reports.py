@@ -46,7 +46,7 @@ def report(
         if not output:
             refuse_foreign(path, MARK.encode())
         overview = Overview(read_entries(locate_all(runs)), top, split_keys(group_by))
-        fetch_runs([entry.path for entry in (*overview.sweeps, *overview.featured)], "files")
+        fetch_runs([entry.path for entry in (*overview.sweeps, *overview.featured)], "artefacts")
         page = with_addresses(render_report(overview, title, rows))
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

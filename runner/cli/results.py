@@ -113,7 +113,7 @@ def show(
         from runner.results.metrics import matching
 
         form = _one_form(markdown=markdown, latex=latex, json=as_json)
-        [entry] = read_entries([locate(run, "files")])
+        [entry] = read_entries([locate(run, "artefacts")])
         if follow and entry.status is Status.RUNNING:
             run_view.follow(report.output, watch(entry), metric or [])
             [entry] = read_entries([entry.path])

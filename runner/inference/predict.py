@@ -195,7 +195,7 @@ class LoadedRun:
     Attributes:
         model: With its weights, in evaluation mode. It takes preprocessed tensors.
         config: The run's settings, as in config.yaml: `config["seed"]` or `config.seed`.
-        dir: The run's folder. For a sweep, that of its best trial.
+        dir: The run's folder, or its address. For a sweep, that of its best trial.
         weights: Which weights the model has, best or last.
         step: The step at which those weights were saved.
     """
@@ -226,7 +226,8 @@ class LoadedRun:
         self._silence = Output(quiet=True)
         self.model = trained.model
         self.config = _Section.of(trained.opened.config.shown)
-        self.dir, self.weights, self.step = run.folder.path, trained.weights, trained.step
+        self.dir = run.folder.address or run.folder.path
+        self.weights, self.step = trained.weights, trained.step
 
     def predict(self, rows: Data) -> Data:
         """What `runner predict` would write, as a list of dicts, or a DataFrame for a DataFrame.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.common import findings
-from runner.common.files.addresses import address_of, is_address, local_copy
+from runner.common.files.addresses import address_of, is_address, local_copy, with_addresses
 from runner.common.files.paths import local_path
 from runner.common.words import argument
 from runner.errors import RunnerError, UserError, closest, warn
@@ -98,7 +98,7 @@ def locate(name: str, need: Need = "curves") -> Path:
         return Path(found)
     [path] = fetch_runs([address], need)
     if not is_run_or_sweep(path):
-        raise UserError(_not_found_message(str(path), path, []))
+        raise UserError(with_addresses(_not_found_message(str(path), path, [])))
     return path
 
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.common.files.addresses import with_addresses
 from runner.errors import import_extra, warn
 from runner.results import query
 from runner.results.compare import differing_settings, keys_of
@@ -30,7 +31,10 @@ def runs(*conditions: str | Path, trials: bool = False) -> DataFrame:
     entries = query.sort(query.select(found, wanted), "age")
     settings = [e.settings | e.options if isinstance(e, RunEntry) else {} for e in entries]
     scores = [_scores(entry) for entry in entries]
-    rows = [a | b | _about(entry) for entry, a, b in zip(entries, settings, scores, strict=True)]
+    rows = [
+        a | b | with_addresses(_about(entry))
+        for entry, a, b in zip(entries, settings, scores, strict=True)
+    ]
     numbers = list(dict.fromkeys(["best", *(name for row in scores for name in row), *_COSTS]))
     first = [*_TEXTS[:4], "created", "steps", "epochs", *keys_of(differing_settings(entries))]
     columns = dict.fromkeys([*first, *numbers, *_TEXTS, "tags", *keys_of(settings)])

@@ -133,6 +133,8 @@ class OwnedFolder:
         """Remove these paths, and then the folders that were made for them."""
         if self._claim is not None and not self._claim.holds():
             return
+        if self._uploads is not None:
+            self._uploads.is_discarded = True
         for path in sorted(paths, key=self.lock.path.__eq__):
             if path == self.lock.path and sys.platform == "win32":
                 self.lock.release()  # Windows doesn't remove a file that is open.

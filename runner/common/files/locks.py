@@ -149,6 +149,10 @@ def check_claims(path: str | Path) -> None:
         claim.check()
 
 
+def claimed_folders() -> list[str]:
+    return [claim.folder for claim in _current_claims()]
+
+
 def claims_on(path: str | Path) -> list[Claim]:
     try:
         name = os.path.abspath(path) + os.sep  # noqa: PTH100

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn, Self
 
+from runner.common.files.addresses import address_of
+from runner.common.files.locks import claimed_folders
 from runner.common.processes.forks import safe_forks
 from runner.errors import ConfigError
 
@@ -211,8 +213,14 @@ def grace_seconds() -> float:
 
 
 def overdue_message() -> str:
+    what = "the step to end. The last checkpoint is whole."
+    if address := next(filter(None, map(address_of, claimed_folders())), None):
+        what = (
+            f"the step or the upload to end, so {address} may lack the last checkpoint. The same "
+            "command on this machine sends it."
+        )
     return (
-        "Stopped without waiting any longer for the step to end. The last checkpoint is whole. "
+        f"Stopped without waiting any longer for {what} "
         f"A stop may take {grace_seconds():g} s ({GRACE_VARIABLE}), or {_SECONDS_AFTER_SECOND} s "
         "from a second SIGTERM."
     )

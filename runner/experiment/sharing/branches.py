@@ -41,6 +41,7 @@ from runner.experiment.sharing.request import KEPT, Releases, Sharing, may_diffe
 from runner.hooks.checkpoint import Checkpoint, latest_checkpoint
 from runner.loading.indexed import IndexedLoader
 from runner.store import checkpoints
+from runner.store.bucket import fetch_tensors
 from runner.store.run_folder import RunFolder, remove
 from runner.store.snapshot import Snapshot
 from runner.tasks.inspection import has_fit_step
@@ -342,8 +343,8 @@ class Brancher(Hook):
         files = [checkpoints.path_for(folder.checkpoints, each) for each in steps]
         rewritten = (folder.weights("best"), folder.weights("last"))
         files += [each for each in folder.path.glob("weights/[!.]*") if each not in rewritten]
-        files += [folder.metrics, folder.timing, folder.graph]
         try:
+            files = [*map(fetch_tensors, files), folder.metrics, folder.timing, folder.graph]
             _link(filter(Path.is_file, [*files, *folder.artefacts.rglob("*")]), folder.path, path)
             if snapshot:
                 RunFolder(path).checkpoints.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,14 +21,16 @@ from runner.store.bucket.lease import read_lease
 from runner.store.bucket.objects import ConflictError, Objects, Stored, in_parallel
 from runner.store.places import MAX_DEPTH, folders_under
 
-Need = Literal["records", "curves", "files"]
+Need = Literal["records", "curves", "artefacts", "files"]
 Listing = dict[str, Stored]
 RECORDS = ("run.json", "sweep.json")
 _SMALL = r"(run|sweep|result|labels|scores)\.json|config\.yaml|timing\.jsonl"
 _NEEDED: dict[Need, str] = {
     "records": _SMALL,
     "curves": rf"{_SMALL}|metrics\.jsonl|(graph|preprocessing)\.json",
-    "files": r"(?!(wandb|tensorboard|csv)/|trace\.json).*",
+    "artefacts": r"(?!trace\.json)[^/]*\.(jsonl?|yaml|npz|txt)|artefacts/.*",
+    # The user's code may read back any file that it wrote, but for trackers' and Lightning's.
+    "files": r"(?!(wandb|tensorboard|csv)/|trace\.json|.*\.(ckpt|log)$).*",
 }
 _ON_DEMAND = re.compile(r"(weights|checkpoints)/.*\.safetensors")
 _TRIAL = re.compile(r"\d{3,}|\.replaced/[^/]+")
@@ -37,7 +40,7 @@ class Copy:
     """A folder, and its ledger: which version of each object it has, and how that file stood."""
 
     def __init__(self, objects: Objects, use: Use) -> None:
-        self.objects, self.use = objects, use
+        self.objects = objects
         self.path = local_copy(objects.address, use)
         self._ledger = _beside(self.path, "json")
         self.files: dict[str, tuple[str, int, int, int]] = {}
@@ -94,7 +97,7 @@ class Copy:
         self.files = {n: each for n, each in self.files.items() if n in local and n in listing}
 
         def fetch(name: str) -> None:
-            is_later = self.use != "data" and _ON_DEMAND.fullmatch(name)
+            is_later = _ON_DEMAND.fullmatch(name)
             if is_later or wanted(name):
                 path, about = self.path / name, listing[name]
                 if got := _download(self.objects, name, about, path, is_empty=bool(is_later)):
@@ -117,7 +120,7 @@ def look(addresses: list[str], need: Need, use: Use = "view") -> None:
             if use == "view" and is_run and inner not in found:
                 shutil.rmtree(folder, ignore_errors=True)
     named = {address: found.pop(address) for address in addresses if address in found}
-    refresh(found, "curves" if need == "files" else need, use)
+    refresh(found, "records" if need == "records" else "curves", use)
     refresh(named, need, use)
 
 
@@ -198,27 +201,38 @@ def publish(address: str, name: str) -> None:
 
 def fetch_data(address: str) -> None:
     """Refresh the copy of a file, a folder, or what a pattern such as parts/*.csv matches."""
-    whole = Objects(address, patience=1)
-    if address.count("/") > 2 and (about := whole.about("")) and about.size:
-        path, ledger = local_copy(address, "data"), Copy(whole, "data")
-        with locked(path):
-            ledger.load()
-            is_current = path.is_file() and ledger.is_unchanged("", path.stat())
-            if not (is_current and ledger.files[""][0] == about.etag):
-                about = _download(whole, "", about, path) or about
-                ledger.files = {"": (about.etag, about.size, path.stat().st_mtime_ns, 0)}
-                ledger.save()
-        return
-    root = re.sub(r"/[^/]*[*?[].*", "", address)
-    pattern = address.removeprefix(root).lstrip("/").replace("**/", "*") or "*"
-    copy = Copy(Objects(root, patience=1), "data")
-    listing = copy.objects.listed()
-    names = {*fnmatch.filter(listing, pattern), *fnmatch.filter(listing, f"{pattern}/*")}
-    if not names:
+    objects, pattern = Objects(address, patience=1), "**"
+    about = objects.about("") if address.count("/") > 2 else None
+    listing = {"": about} if about and about.size else objects.listed()
+    if not listing and (root := re.sub(r"/[^/]*[*?[].*", "", address)) != address:
+        objects, pattern = Objects(root, patience=1), address.removeprefix(f"{root}/")
+        listing = objects.listed()
+    if not (names := [name for name in listing if _matches(name, pattern) and _is_safe(name)]):
         raise DataError(f"There is nothing at {address}.")
-    with locked(copy.path):
-        copy.load()
-        copy.pull(listing, lambda name: name in names or name in copy.files, is_ahead=False)
+    folder = local_copy(objects.address, "data")
+
+    def fetch(name: str) -> None:
+        # Addresses may overlap, so no ledger can own a file. Its time stands for its ETag instead.
+        path, about = folder / name, listing[name]
+        dated = (zlib.crc32(about.etag.encode()) // 4 + 1) * 10**9
+        if not (path.is_file() and path.stat().st_mtime_ns == dated):
+            _download(objects, name, about, path, dated)
+
+    with locked(local_copy("/".join(address.split("/")[:3]), "data")):
+        for path in [path for path in folder.rglob("*") if path.is_file()]:
+            if path.relative_to(folder).as_posix() not in listing:
+                path.unlink()
+                with suppress(OSError):  # An empty folder would pass for a class of images.
+                    os.removedirs(path.parent)
+        in_parallel(fetch, names)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern may match the file, or a folder that it is in."""
+    if "**" in pattern:
+        return fnmatch.fnmatchcase(name, pattern.replace("**/", "*").replace("/**", "*") + "*")
+    parts, wanted = name.split("/"), pattern.split("/")
+    return len(parts) >= len(wanted) and all(map(fnmatch.fnmatchcase, parts, wanted))
 
 
 def _download(

@@ -37,6 +37,7 @@ from runner.store.damage import read_metadata
 LOCAL_ONLY = re.compile(  # Half-written files, and what means something only on this machine.
     r"(.*/)?\.[^/]*\.(partial|copy|reply)(/.*)?|\.(shared|slurm)/.*|(weights|checkpoints)/\..*"
 )
+_UNFIT = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _CHECKPOINT = re.compile(r"checkpoints/step-\d+\.safetensors")
 _SHARD = re.compile(r"(checkpoints/step-\d+)\.shards/.*")
 _RESULT, _RESTORED = "result.json", ("weights/best.safetensors", "weights/last.safetensors")
@@ -58,6 +59,7 @@ class Uploader:
         self._turn, self._closed = threading.Lock(), threading.Event()
         self._give_up_at, self._patience = math.inf, math.inf
         self._sent: set[str] = set()
+        self._left_out: set[str] = set()
         files, folders = self.objects.children()
         names, record = sorted(files + folders), f"{self.kind}.json"
         if names and not ({record, LEASE_FILE} & {*files} and {*RECORDS} & {*files} <= {record}):
@@ -136,18 +138,18 @@ class Uploader:
             pass
         self._prune(drop_all)
 
-    def close(self) -> None:
+    def close(self, is_discarded: bool) -> None:
         """Upload the last lines of the log, or take back a run that never began, and let go."""
         self._closed.set()
-        if self._is_new and not self._has_record():
-            with self._turn:
+        with self._turn:
+            has_trained = any(map(_is_tensors, self.copy.files))
+            if self._is_new and (is_discarded or not self.copy.files) and not has_trained:
                 self.lease.confirm()
                 self.objects.delete(self.copy.files)
-                self.objects.delete([LEASE_FILE])
-            return
-        with suppress(StoreError):
+                return self.objects.delete([LEASE_FILE])
+        with suppress(StoreError, OSError):
             self.flush(patience=0)
-        self.lease.release()
+        return self.lease.release()
 
     def _has_record(self) -> bool:
         return (self.copy.path / f"{self.kind}.json").exists()
@@ -238,7 +240,11 @@ class Uploader:
 
     def _open_and_send(self, name: str) -> None:
         with ExitStack() as held:
-            self._send(self._open([name], held))
+            if not _UNFIT.search(name):
+                self._send(self._open([name], held))
+            elif name not in self._left_out:  # It must not keep the checkpoints back.
+                self._left_out.add(name)
+                say(f"Warning: No bucket takes the name {name!a}, so that file isn't uploaded.")
 
     def _send(self, files: Opened) -> None:
         for name, (file, about) in files.items():

@@ -18,6 +18,8 @@ class Uploads:
 
     def __init__(self, address: str, kind: str) -> None:
         self._path, self._is_closed = local_copy(address, "work"), False
+        self.is_discarded = False
+        """Whether the run was refused before its first step, so that nothing is to be left."""
         self._apart = Apart(Uploader(address, kind))
         try:
             # A mistyped endpoint should fail soon, but an outage must not fail a sweep's trials.
@@ -34,7 +36,7 @@ class Uploads:
     def close(self) -> None:
         self._is_closed = True
         with closing(self._apart), suppress(StoreError):  # The lease then lapses by itself.
-            self._apart.call(Uploader.close)
+            self._apart.call(Uploader.close, self.is_discarded)
 
     def _watch(self) -> None:
         """Stop the run if the child is killed, or it would train on with nothing uploaded."""

@@ -13,7 +13,7 @@ QUICK = ["trainer.epochs=2", "hooks.summary=null"]
 
 
 def tensors_in(keys):
-    return sorted({key for key in keys if key.endswith(".safetensors")})
+    return sorted({key for key in keys if key.endswith((".safetensors", ".ckpt"))})
 
 
 def test_commands_take_addresses_and_fetch_only_what_they_need(project, bucket):
@@ -23,6 +23,8 @@ def test_commands_take_addresses_and_fetch_only_what_they_need(project, bucket):
     runner.train([*QUICK, f"run.dir={b}", "seed=1", "optimizer.lr=0.3"], quiet=True)
     assert [each["dir"] for each in project.run("ls", "--json").json] == [b, a]
     assert project.run("show", "last", "--json").json["dir"] == b
+    assert runner.load(a).dir == a and list(runner.runs(a)["dir"]) == [a]
+    bucket.put("exp/a/mine/epoch=1.ckpt", b"large")
     said = []
 
     def run(*words):
@@ -135,6 +137,21 @@ def test_data_comes_through_the_cache_and_is_never_stale(project, bucket):
     assert trained(bucket / "data/part 0.csv", "f") == trained("part 1.csv", "g")
     with pytest.raises(ValueError, match=f"nothing at {bucket / 'data/none.csv'}"):
         trained(bucket / "data/none.csv", "h")
+
+
+def test_addresses_that_overlap_keep_one_anothers_files(bucket):
+    for name in ("train.csv", "val-1.csv", "old/val-0.csv", "v[2]/a.csv", "old/x/val-3.csv"):
+        bucket.put(f"d/{name}", name.encode())
+    folder = fetch_input(bucket / "d/train.csv").parent
+
+    def fetched(pattern):
+        fetch_input(bucket / f"d/{pattern}")
+        return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.csv"))
+
+    assert fetched("*-?.csv") == ["train.csv", "val-1.csv"]
+    assert fetched("v[2]") == ["train.csv", "v[2]/a.csv", "val-1.csv"]
+    assert fetched("**/val*")[:2] == ["old/val-0.csv", "old/x/val-3.csv"]
+    assert len(bucket.served("GET")) == 5
 
 
 def test_a_long_listing_and_a_large_file_arrive_whole(project, bucket):

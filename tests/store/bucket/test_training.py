@@ -1,5 +1,5 @@
 import random
-import signal
+import shutil
 import socket
 import subprocess
 import sys
@@ -28,6 +28,7 @@ class Gate(runner.Hook):
 
     def on_train_end(self, trainer):
         (trainer.run.folder / "hook's [1] 100%.txt").write_text("mine")
+        (trainer.run.folder / "no bucket takes\\tthis").touch()
         Path("trained").touch()
 """
 
@@ -114,12 +115,14 @@ def test_a_checkpoint_follows_its_files_and_precedes_any_pruning(project, bucket
 
 def test_what_could_not_be_uploaded_is_sent_by_the_same_command(project, bucket, train):
     project.env["RUNNER_LEASE_SECONDS"] = "1"
+    project.env["RUNNER_STOP_SECONDS"] = "1"
     process = held_at(project, train, 2)
     bucket.proxy.fault = lambda *_: "403"
     project.write("go", "")
     project.wait_for((project.path / "trained").exists)
-    project.wait_for(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None)
-    assert "finished" not in process.communicate()[0]
+    process.terminate()
+    out, err = process.communicate()
+    assert "finished" not in out and "may lack the last checkpoint" in err
     assert not saved_steps(bucket)
     assert project.run("cache", "--prune", "--json").json["removed_bytes"] == 0
 
@@ -127,6 +130,7 @@ def test_what_could_not_be_uploaded_is_sent_by_the_same_command(project, bucket,
     again = project.run(*train)
     assert "from step 20" in again.out and "Waiting" not in again.err
     bucket.assert_same("run", unbroken(project, train))
+    next(bucket.cache.rglob("no bucket takes*")).unlink()
     assert bucket / "run  removed" in project.run("cache", "--prune").out
 
 
@@ -159,6 +163,16 @@ def test_a_run_stops_when_nothing_would_upload_it(project, bucket, train):
     project.wait_for(lambda: not list(bucket.cache.rglob(".runner.lock")))
     project.write("go", "")
     assert "uploads has ended" in process.communicate()[1] and process.returncode == 1
+
+
+def test_losing_the_cache_loses_nothing_in_the_bucket(project, bucket, train):
+    process = held_at(project, train, 8)
+    project.wait_for(lambda: "weights/last.safetensors" in bucket.names("run/"))
+    before = bucket.names()
+    shutil.rmtree(bucket.cache, ignore_errors=True)
+    project.write("go", "")
+    assert "lost its hold" in process.communicate()[1]
+    assert bucket.names() == before
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, bucket, train):
