@@ -14,7 +14,7 @@ from runner.common.files.atomic import write_text
 from runner.common.files.json_files import write_json
 from runner.common.files.paths import matches
 from runner.common.files.yaml_files import read_yaml, to_yaml
-from runner.common.trees import KeyPath, Tree, assign, differences, escaped, leaves, lookup
+from runner.common.trees import ABSENT, KeyPath, Tree, assign, differences, escaped, leaves, lookup
 from runner.config import Config
 from runner.config.imports import make_importable
 from runner.config.validate import SettingError
@@ -64,11 +64,7 @@ class SavedRun:
         edits = _edits(folder, record, tree)
         content = trust.run_content(folder, record, tree)
         distrust = trust.distrust_reason(folder.path, folder.shown, record, content)
-        for reference in record.get("references", ()):
-            # config.yaml has plain values. With the `${...}` put back, they follow an override.
-            path = cast(KeyPath, tuple(reference["key"]))
-            if lookup(tree, path) == reference["value"]:
-                assign(tree, path, reference["expression"])
+        _restore_expressions(tree, record)
         config = Config(upgraded_config(tree, record), record["choices"], record["overrides"])
         saved = cls(folder, config, record, edits, distrust)
         saved.config = replace(
@@ -127,8 +123,7 @@ class SavedRun:
             workdir = os.path.relpath(workdir, self.folder.path)
         self.record["workdir_from_run"] = workdir
         self.remember()
-        # A kill between these two writes would pair new values with old expressions. So `read`
-        # restores an expression only where its recorded value is still the one in config.yaml.
+        # A kill between these two writes pairs new values with old expressions. `read` allows that.
         if not self._has_on_disk(shown):
             write_text(self.folder.config, to_yaml(shown))
         self.record["config"] = damage.as_json(read_yaml(self.folder.config))
@@ -231,6 +226,20 @@ class Job:
     origin: Origin | None = None
     sharing: Sharing | None = None
     """How a sweep's trial finds the steps that others have trained already."""
+
+
+def _restore_expressions(tree: Tree, record: RunRecord) -> None:
+    """config.yaml has plain values. With the `${...}` put back, they follow an override."""
+    written = record.get("config", tree)
+    # After a kill between the two files' writes, the values are of newer facts than the record's.
+    is_ahead = lookup(tree, "facts.total_steps", None) != lookup(written, "facts.total_steps", None)
+    for path, text in leaves(written, in_lists=True) if is_ahead and "data" not in record else ():
+        if isinstance(text, str) and "${" in text and lookup(tree, path) is not ABSENT:
+            assign(tree, path, text)
+    for reference in record.get("references", ()):
+        found = lookup(tree, path := cast(KeyPath, tuple(reference["key"])))
+        if found == reference["value"] or (is_ahead and found is not ABSENT):
+            assign(tree, path, reference["expression"])
 
 
 def _edits(folder: RunFolder, record: RunRecord, tree: Tree) -> Changes:

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import runner
+from runner.common.status import Status
 from runner.errors import ConfigError, DataError, NonFiniteError, UserError
+from runner.store.records import Result
 
 STORED = Path(__file__).parents[1] / "stored"
 EVERYTHING = [
@@ -263,6 +265,36 @@ def test_init_from_starts_a_new_run_from_old_weights(project, own):
     with pytest.raises(ConfigError, match=r"(?s)is \(8,\) there and \(9,\) here.*init_strict"):
         runner.train([*own, "init_from=old", "model.width=9"], quiet=True)
     assert runner.train([*own, "init_from=old", "model.outputs=5", "init_strict=false"]).steps == 20
+
+
+COPIER = """
+import os, shutil, own
+
+def Net(outputs):
+    if not os.path.exists("first.json"):  # The record as it is before the data is read.
+        shutil.copy("run/run.json", "first.json")
+    return own.Net(outputs)
+"""
+
+
+@pytest.mark.parametrize("torn", ["the first start", "a longer budget"])
+def test_a_kill_between_the_config_and_the_record_loses_no_expression(project, own, torn):
+    words, record = [*own, "scheduler=cosine"], project.path / "run/run.json"
+    project.write("copier.py", COPIER)
+    words[0] = "model._target_=copier.Net"
+    runner.train([*words, "run.dir=run"], quiet=True)
+    before = (project.path / "first.json" if torn == "the first start" else record).read_bytes()
+    if torn == "the first start":
+        for name in ("checkpoints", "weights"):
+            shutil.rmtree(project.path / "run" / name)
+        project.write("run/result.json", json.dumps(Result.empty("run", Status.INTERRUPTED)))
+    else:
+        runner.resume("run", ["trainer.epochs=5"], quiet=True)
+    record.write_bytes(before)
+    if torn == "the first start":
+        runner.train([*words, "run.dir=run"], quiet=True)
+    runner.resume("run", ["trainer.epochs=6"], quiet=True)
+    assert project.read_json(record)["config"]["scheduler"]["total_steps"] == 30
 
 
 def test_a_newer_run_is_refused(project, stop):
