@@ -4,7 +4,6 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint pins.txt
 INSTALL := $(PIP) --quiet
 IS_SUPPORTED := import sys; assert sys.version_info >= (3, 11)
-IS_USABLE := import pytest, runner.cli.main, runner.experiment.lifecycle
 
 .PHONY: train test test-fast lint format bench chaos chaos-buckets check-gpu versions pins
 
@@ -41,13 +40,9 @@ chaos: $(VENV)/.core
 chaos-buckets: $(VENV)/.dev
 	$(BIN)/python scripts/chaos_buckets.py $(ARGS)
 
-# A GPU's machine may have no network, so this installs only if no Python has what it needs.
+# A GPU's machine may have no network, so this installs nothing.
 check-gpu:
-	@for python in $(BIN)/python $(PYTHON); do \
-	  if command -v $$python >/dev/null && $$python -c '$(IS_USABLE)'; then \
-	    exec $$python scripts/check_gpu.py $(ARGS); fi; \
-	done; \
-	$(MAKE) $(VENV)/.dev && $(BIN)/python scripts/check_gpu.py $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) scripts/check_gpu.py $(ARGS)
 
 # Runs the tests with the oldest libraries allowed, or under another Python.
 versions: $(VENV)/.core

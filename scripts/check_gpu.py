@@ -15,18 +15,19 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import Distribution
 from pathlib import Path
-
-import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = {
-    "tests": ("Device tests", 220),
-    "differential": ("Differential test", 70),
-    "resume": ("Kill and resume", 80),
-    "steps": ("Step benchmark", 210),
+    "tests": ("Device tests", 330),
+    "differential": ("Differential test", 330),
+    "resume": ("Kill and resume", 330),
+    "steps": ("Step benchmark", 230),
 }
-"""Each part's title, and the seconds after which it is stopped."""
+"""Each part's title, and the seconds after which it is stopped. All but the last run at once."""
 BF16 = "trainer.precision=bf16"
 PAIRS = {
     "fp32": ("runner", "Plain loop"),
@@ -42,7 +43,13 @@ def commands(stand_in: bool) -> dict[str, list[str]]:
     on = "--device=standin" if stand_in else "--device=cuda"
     cases, kills, epochs, repeats = ("1", "1", "2", "1") if stand_in else ("24", "3", "10", "3")
     workloads = ["tiny"] if stand_in else ["digits", "augmented", "vgg"]
-    tests = ["-q", "--show-capture=stderr", "-pno:cacheprovider", "tests/devices/test_cuda.py"]
+    tests = [
+        "-q",
+        "--tb=short",
+        "--show-capture=stderr",
+        "-pno:cacheprovider",
+        "tests/devices/test_cuda.py",
+    ]
     if not stand_in:  # Every built-in task and reader.
         tests += ["tests/devices/test_stand_in.py", "-k", "test_cuda or real"]
     return {
@@ -94,13 +101,23 @@ def check(part: str, words: list[str], environment: dict[str, str]) -> list[Row]
     print(f"{title}...", file=sys.stderr, flush=True)
     has_passed, printed = run(words, environment, seconds)
     if not has_passed:
-        print(printed[-8000:], file=sys.stderr, flush=True)
+        print(printed[-20_000:], file=sys.stderr, flush=True)
     figures = step_rows(printed) if part == "steps" else []
     if figures and has_passed:
         return figures
     last = printed.rpartition("\n")[2].replace("|", "/")[:100]
     detail = f"{last} ({time.monotonic() - began:.0f} s)"
     return [*figures, (title, "passed" if has_passed else "FAILED", detail)]
+
+
+def require_packages() -> None:
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [re.split("[<>=]", each)[0] for each in (*needed, "pytest")]
+    if missing := " ".join(name for name in names if not any(Distribution.discover(name=name))):
+        sys.exit(
+            f"{sys.executable} lacks packages. Run: pip install -c pins.txt {missing}\nWithout a "
+            "network, bring them in a folder that PYTHONPATH names: see docs/hardware.md."
+        )
 
 
 def main() -> int:
@@ -110,16 +127,18 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"There is no part '{min(unknown)}'. Choose from {', '.join(PARTS)}.")
+    require_packages()
+    import torch
+
     if not (options.stand_in or torch.cuda.is_available()):
         sys.exit(
             f"There is no GPU to check: torch {torch.__version__}, under {sys.executable}, finds "
             "no CUDA device.\nLook at nvidia-smi and CUDA_VISIBLE_DEVICES, and at whether that "
             "torch is built for CUDA."
         )
-    rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "RUNNER_CACHE": folder, "HF_HUB_OFFLINE": "1"}
-        environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # Deterministic kernels need it.
+        environment["PYTHONUNBUFFERED"] = "1"  # Or a part that is stopped would show nothing.
         if options.stand_in:
             sys.path.insert(0, str(ROOT / "tests/devices"))
             import stand_in
@@ -127,8 +146,11 @@ def main() -> int:
             environment |= stand_in.environment(folder)
         paths = filter(None, (environment.get("PYTHONPATH"), str(ROOT)))  # It may not be installed.
         environment["PYTHONPATH"] = os.pathsep.join(paths)
-        for part in options.parts or PARTS:
-            rows += check(part, commands(options.stand_in)[part], environment)
+        parts, words = options.parts or PARTS, commands(options.stand_in)
+        with ThreadPoolExecutor() as pool:
+            checks = [pool.submit(check, p, words[p], environment) for p in parts if p != "steps"]
+        rows = [row for each in checks for row in each.result()]
+        rows += check("steps", words["steps"], environment) if "steps" in parts else []
     name = "The stand-in device, no GPU" if options.stand_in else torch.cuda.get_device_name()
     for row in [(f"{name}, torch {torch.__version__}", "Outcome", "Detail"), ("---",) * 3, *rows]:
         print(f"| {' | '.join(row)} |")

@@ -1,6 +1,7 @@
 """For `trainer.compile=step`: from a forward pass's graph to compiled code that also trains."""
 
 import copy
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -141,13 +142,14 @@ def _uses_host(graph: GraphModule) -> bool:
 class CudaGraph:
     """Compiled code as a CUDA graph, which launches all its kernels in one call.
 
-    The first call warms the kernels up, and the second is recorded. An input that was the same in
-    both, such as a weight, is used in place. The others are copied into the graph's own memory,
-    and back again. If recording fails, the compiled code is called as it is, with the same result.
+    The first call warms the kernels up, the second is checked for waits, and the third is recorded.
+    An input that stayed the same, such as a weight, is used in place. The others are copied into
+    the graph's own memory, and back again. Without a graph, the compiled code is called as it is.
     """
 
     def __init__(self, run: Compiled, device: torch.device) -> None:
         self._run, self._cuda, self._has_failed = run, torch.get_device_module(device), False
+        self._is_checked = False
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: Tensors = ()
         self._outputs: Tensors = ()
@@ -158,6 +160,8 @@ class CudaGraph:
         if self._has_failed or not self._inputs:
             self._inputs = inputs
             return self._run(*inputs)
+        if not self._is_checked:
+            return self._run_checked(inputs)
         if self._graph is None:
             self._record(inputs, {n for n, each in enumerate(inputs) if each is self._inputs[n]})
         elif moved := {n for n, at in self._addresses.items() if inputs[n].data_ptr() != at}:
@@ -174,6 +178,21 @@ class CudaGraph:
             for own, given in copied:
                 given.copy_(own)
             return [each.clone() for each in self._outputs]  # The next replay overwrites these.
+
+    def _run_checked(self, inputs: Tensors) -> Tensors:
+        """A wait would break a capture, after which older versions of torch can't draw numbers."""
+        mode = self._cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as said:
+            self._cuda.set_sync_debug_mode("warn")
+            try:
+                outputs = self._run(*inputs)
+            finally:
+                self._cuda.set_sync_debug_mode(mode)
+        self._is_checked = True
+        self._has_failed = any("synchronizing CUDA" in str(each.message) for each in said)
+        if self._has_failed:
+            warn(f"{_NO_GRAPH}, as it waits for the device.")
+        return outputs
 
     def _record(self, inputs: Tensors, staying: set[int]) -> None:
         self._addresses = {n: inputs[n].data_ptr() for n in staying}

@@ -68,6 +68,7 @@ class HeldState:
         roots = {"model": model, "trainer": trainer, **optimizers, "task": task}
         roots |= {"task.val_model.module": models[1], **hooks, **getattr(task, "holders", dict)()}
         self.keeper.add(roots)
+        self._trained = roots
         self.attributes = ModelAttributes(models[1])
         self._modules: dict[str, Globals] = {}
         self._globals: dict[str, str] = {}
@@ -77,6 +78,7 @@ class HeldState:
         """Add the data sets of this `fit`. Samplers and streams are their loaders' to restore."""
         trainer, walk, roots = self._trainer, self.keeper.walk, dict[str, object]()
         for split, loader in {"train": trainer.train_data, **trainer.validation.sets}.items():
+            loader.options.trained.update(self._trained)
             dataset = getattr(loader, "dataset", getattr(loader.source, "dataset", None))
             while walk.kind_of(dataset := unwrapped(dataset)) is Kind.SERVICE:
                 dataset = getattr(dataset, "dataset", None)  # Ours may wrap the user's.

@@ -8,16 +8,14 @@ import os
 import pickle
 import shutil
 import stat
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from io import IOBase
 from itertools import chain, tee
 from pathlib import Path
 from time import perf_counter
 
-from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner.common import findings
@@ -26,16 +24,19 @@ from runner.common.tensors import rng
 from runner.common.tensors.digests import short_digest
 from runner.common.tensors.held import Keeper
 from runner.common.tensors.torch_compat import stop_workers
-from runner.common.tensors.walk import CONTAINERS, Kind, Node, Walk, is_local_module
+from runner.common.tensors.walk import Node
 from runner.common.types import Data
 from runner.common.words import counted
 from runner.errors import DataError
 from runner.loading.base import LoadOptions, MicroBatch
+from runner.loading.dataset_state import held_generators
+from runner.loading.reach import Reach, check_unshared, outline
 from runner.loading.workers import start_workers, usual_context, worker_pool
 
 _SECONDS_TO_START, _SECONDS_TO_SEND = 0.5, 1e-3
 """Roughly what it costs to fork workers, and to get a batch from one."""
 _MOST_WORKERS = 8
+_CHANGES = "reading it changes its attributes"
 _SHARED_BATCHES = 6
 """The room in shared memory for each worker: three batches, and as much again to spare."""
 
@@ -43,7 +44,7 @@ _SHARED_BATCHES = 6
 class AddedWorkers:
     """Loads batches, in this process unless `options.adds_workers`. `used` is the user's code."""
 
-    def __init__(self, options: LoadOptions, *used: Data) -> None:
+    def __init__(self, options: LoadOptions, **used: Data) -> None:
         self._options, self._used = options, used
         is_wanted = options.adds_workers and options.compute_device.type != "cpu"
         # Workers read ahead, so they would miss what a hook changes. Only a fork copies all else.
@@ -69,13 +70,15 @@ class AddedWorkers:
     def _hand_over(
         self, fetcher: Dataset[MicroBatch], first: object, rest: Iterator[object], timeout: float
     ) -> Iterator[MicroBatch]:
-        keeper, loading = Keeper(_OwnWalk()), None
-        keeper.add({"data": self._used})
+        keeper, loading = Keeper(Reach()), None
+        keeper.add(self._used)
         batch, (ahead, rest) = _fetch_here(fetcher, first), tee(rest)
         unsent, data = [batch], f"The {self._options.split} data"
         try:
             options = replace(self._options, workers=self._count_workers(keeper, batch))
-            pool = worker_pool(fetcher, options, chain([first], ahead))
+            pool = worker_pool(
+                _Watched(fetcher, keeper.initial.values()), options, chain([first], ahead)
+            )
             pool.timeout = timeout
             pool.worker_init_fn = partial(start_loader_worker, os.getpid(), _close_inherited)
             loading = start_workers(pool)
@@ -94,11 +97,10 @@ class AddedWorkers:
 
     def _count_workers(self, keeper: Keeper, batch: MicroBatch) -> int:
         """How many fit. `keeper` has noted the user's objects as they were before `batch`."""
-        for held in (node.value for node in keeper.initial.values()):
-            if isinstance(held, IOBase) or (isinstance(held, Tensor) and not held.is_cpu):
-                raise DataError("it holds a file, or tensors on the GPU")
-        if keeper.save()["objects"]:
-            raise DataError("reading it changes its attributes")
+        seeded = {id(each) for each in held_generators(self._used.get("data"))}
+        check_unshared(Reach().visit(self._used), seeded, self._options.trained)
+        if any(record.keys() != {"state"} for record in keeper.save()["objects"].values()):
+            raise DataError(_CHANGES)
         sharers = self._options.ranks.local_size
         if (cores := usable_cores() // sharers - 1) < 1:
             raise DataError("no core is free")
@@ -113,17 +115,17 @@ def _fetch_here(fetcher: Dataset[MicroBatch], request: object) -> MicroBatch:
         return fetcher[request]
 
 
-class _OwnWalk(Walk):
-    """Sees caches too, but not a library's helpers: a transform may note its latest draws."""
+class _Watched(Dataset[MicroBatch]):
+    """Fails at the first batch that changes the user's objects, as only a worker's copy would."""
 
-    def kind_of(self, value: object) -> Kind:
-        kind, home = super().kind_of(value), type(value).__module__
-        is_own = isinstance(value, (*CONTAINERS, Dataset)) or is_local_module(home)
-        is_skipped = kind is Kind.RANDOM or (kind is Kind.MUTABLE and not is_own)
-        return Kind.SERVICE if is_skipped else kind
+    def __init__(self, fetcher: Dataset[MicroBatch], nodes: Collection[Node]) -> None:
+        self._fetcher, self._nodes, self._before = fetcher, nodes, outline(nodes)
 
-    def left_out(self, node: Node) -> Container[str]:
-        return ()
+    def __getitem__(self, request: object) -> MicroBatch:
+        batch = self._fetcher[request]
+        if outline(self._nodes) != self._before:
+            raise DataError(_CHANGES)
+        return batch
 
 
 def _close_inherited(_worker: int) -> None:

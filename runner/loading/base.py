@@ -62,6 +62,8 @@ class LoadOptions:
     """What the global generators are seeded for, as a map-style data set is read."""
     adds_workers: bool = False
     """Whether workers may take over from this process, where that is faster and changes nothing."""
+    trained: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
+    """What runs between batches, such as the model and the task. The trainer fills it in."""
 
     def __post_init__(self) -> None:
         if type(self.batch_size) is not int or self.batch_size < 1:

@@ -26,7 +26,6 @@ from runner.loading.dataset_state import (
     held_generators,
     position_of_dataset,
     reseed,
-    unwrapped,
 )
 from runner.loading.workers import start_workers, worker_pool
 
@@ -190,7 +189,7 @@ class DatasetLoader(IndexedLoader):
         self._requests = _Requests()
         # A data set with a state dict says that it has state, which workers would keep from us.
         alone = replace(options, adds_workers=False) if self._position.owners else options
-        self._added = AddedWorkers(alone, unwrapped(dataset), options.collate)
+        self._added = AddedWorkers(alone, data=dataset, collate=options.collate)
         self._pool: DataLoader[MicroBatch] | None = None
         self._loading: Iterator[MicroBatch] | None = None
 

@@ -11,6 +11,7 @@ Installing can't be undone, so it needs a process of its own.
 
 import os
 import traceback
+import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -38,7 +39,7 @@ _TAKE_HOST_TENSORS = {"copy_", "_ctc_loss", "_ctc_loss_backward"}
 _READ_BY_HOST = {"_local_scalar_dense", "equal", "linalg_eig", "_linalg_eigh"}
 _SIZED_BY_VALUES = {"bincount", "masked_select", "nonzero", "_unique2", "unique_consecutive"}
 _STAGED_BYTES = 2**16  # CUDA copies so much from pageable memory without waiting.
-_now = SimpleNamespace(held=0, peak=0, graph=None, is_used=False, is_bad_fork=False)
+_now = SimpleNamespace(held=0, peak=0, graph=None, is_used=False, is_bad_fork=False, sync_mode=0)
 _libraries = []  # Registrations end when their library is collected.
 
 
@@ -93,6 +94,12 @@ class _CudaBackend(_Backend):
 
     def __init__(self):
         self._stream = _Stream()
+
+    def get_sync_debug_mode(self):
+        return _now.sync_mode
+
+    def set_sync_debug_mode(self, mode):
+        _now.sync_mode = mode
 
     def is_tf32_supported(self):
         return True
@@ -247,6 +254,8 @@ class _Kernel:
                 _now.graph.is_invalid = True
                 raise RuntimeError("operation not permitted when stream is capturing")
             waits.append(f"{self.name} at {_caller()}")
+            if _now.sync_mode == "warn":
+                warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         given = {}
 
         def lower(value):

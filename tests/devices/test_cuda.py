@@ -1,12 +1,14 @@
 """What must hold on a GPU. `scripts/check_gpu.py --stand-in` runs these tests without one."""
 
 import multiprocessing
+import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,8 +30,10 @@ from runner.optim.muon import Float32Muon
 NAME = "standin" if hasattr(torch, "standin") else "cuda"
 cuda, ON = getattr(torch, NAME), f"trainer.device={NAME}"
 pytestmark = pytest.mark.skipif(not cuda.is_available(), reason="needs a GPU")
-outside = SimpleNamespace(readers=torch.zeros(2).share_memory_())
-"""Global state. `readers` has the latest row that this process read, and that a worker did."""
+outside, CACHE, BUFFER, level = SimpleNamespace(), {}, np.zeros(5000), 0
+GENERATOR = np.random.RandomState()
+READERS = torch.zeros(2).share_memory_().numpy().data
+"""The latest row that this process read, and that a worker did. The loader can't see it change."""
 
 
 @pytest.fixture
@@ -41,13 +45,6 @@ def gpu():
 def noting_waits():
     """Gives a list, which afterwards has each wait for the device in the block."""
     found = []
-    if NAME == "standin":
-        from stand_in import waits
-
-        waits.clear()
-        yield found
-        found += waits
-        return
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         cuda.set_sync_debug_mode("warn")
@@ -177,7 +174,7 @@ class Odd(nn.Linear):
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("plain", None), ("noise", "on the CPU"), ("scalar", "on the CPU"), ("waiting", "failed")],
+    [("plain", None), ("noise", "on the CPU"), ("scalar", "on the CPU"), ("waiting", "waits")],
 )
 def test_a_compiled_step_follows_the_eager_one_with_or_without_a_graph(kind, reason, recwarn):
     def train(compile):
@@ -237,7 +234,7 @@ class Rows(torch.utils.data.Dataset):
         return self.count
 
     def __getitem__(self, row):
-        outside.readers[bool(get_worker_info())] = row
+        READERS[bool(get_worker_info())] = row
         return torch.tensor([self.value(row)], dtype=torch.float32)
 
     def value(self, row):
@@ -275,13 +272,63 @@ class Failing(Rows):
 
 class WithGlobalGenerator(Rows):
     def value(self, row):
-        return outside.generator.random()
+        return GENERATOR.random()
 
 
-class WithGlobalFile(Rows):
+class WithDescriptor(Rows):
     def value(self, row):
-        outside.file.seek(row)
-        return outside.file.read(1)[0]
+        return os.pread(outside.descriptor, 1, row)[0]
+
+
+class ByProcess(Rows):
+    def value(self, row):
+        return bool(get_worker_info())
+
+
+class LateCounting(Rows):
+    late = 0
+
+    def value(self, row):
+        self.late += row > 5
+        return self.late
+
+
+class GlobalCaching(Rows):
+    def value(self, row):
+        return CACHE.setdefault(row, np.random.random())
+
+
+class Memoising(Rows):
+    @cache  # noqa: B019
+    def value(self, row):
+        return np.random.random()
+
+
+class Streaming(Rows):
+    def __init__(self):
+        super().__init__()
+        self.stream = (n // 9 for n in range(99))
+
+    def value(self, row):
+        return next(self.stream)
+
+
+class Querying(Rows):
+    def __init__(self):
+        super().__init__()
+        self.base = sqlite3.connect(":memory:")
+
+    def value(self, row):
+        return self.base.execute("select ?", [row]).fetchone()[0]
+
+
+class Drawing(Rows):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng()
+
+    def value(self, row):
+        return self.generator.random()
 
 
 @pytest.fixture
@@ -294,12 +341,15 @@ def load(gpu, monkeypatch, tmp_path):
 
     def load(data, **changes):
         usual = {"adds_workers": True, "may_change": False, "device": gpu}
-        outside.generator, said = np.random.default_rng(0), []
-        outside.readers.zero_()
-        with (tmp_path / "rows").open("rb", 0) as outside.file, findings.allow(say=said.append):
+        GENERATOR.seed(0)
+        said = []
+        READERS[1] = 0
+        CACHE.clear()
+        with (tmp_path / "rows").open("rb", 0) as file, findings.allow(say=said.append):
+            outside.descriptor = file.fileno()
             loader = make_loader(data, LoadOptions(2, shuffle=False, **usual | changes))
             batches = [batch for batch, _ in loader.micro_batches(0)]
-        return map_tensors(batches, Tensor.tolist), "".join(said), bool(outside.readers[1] == 11)
+        return map_tensors(batches, Tensor.tolist), "".join(said), READERS[1] == 11
 
     return load
 
@@ -310,8 +360,15 @@ def load(gpu, monkeypatch, tmp_path):
         (Rows, "1 worker"),
         (Counting, "changes its attributes"),
         (Caching, "changes its attributes"),
-        (WithGlobalGenerator, "other values"),
-        (WithGlobalFile, "Bad file descriptor"),
+        (Drawing, "1 worker"),
+        (LateCounting, "changes its attributes"),
+        (GlobalCaching, "changes its attributes"),
+        (Memoising, "a cache"),
+        (Streaming, "an iterator"),
+        (Querying, "a file"),
+        (WithGlobalGenerator, "a random generator"),
+        (WithDescriptor, "Bad file descriptor"),
+        (ByProcess, "other values"),
         (OnDevice, "CUDA"),
         (Failing, "No space left"),
     ],
@@ -358,6 +415,49 @@ def test_augmented_images_are_the_same_from_added_workers(load):
 class Labelled(Rows):
     def __getitem__(self, row):
         return super().__getitem__(row), row % 2
+
+
+class Curriculum(Labelled):
+    stage = 0
+
+    def value(self, row):
+        return row * (level + self.stage + BUFFER[row])
+
+
+class ByGlobal(nn.Linear):
+    def forward(self, x):
+        global level
+        level += self.training
+        return super().forward(x)
+
+
+class ByClass(nn.Linear):
+    def forward(self, x):
+        Curriculum.stage += self.training
+        return super().forward(x)
+
+
+class ByBuffer(nn.Linear):
+    def forward(self, x):
+        BUFFER[:] += self.training
+        return super().forward(x)
+
+
+@pytest.mark.usefixtures("load")
+@pytest.mark.parametrize(
+    ("model", "cause"), [("ByGlobal", "level"), ("ByClass", "__class__"), ("ByBuffer", "BUFFER")]
+)
+def test_a_model_that_changes_its_data_trains_as_without_workers(project, capsys, model, cause):
+    def train(*more):
+        global level
+        level = Curriculum.stage = BUFFER[:] = 0
+        words = [f"data._target_={__name__}.Curriculum", "data.count=40", "loader.batch_size=4"]
+        words += [f"model._target_={__name__}.{model}", "model.in_features=1"]
+        words += ["model.out_features=2"]
+        return runner.train([ON, *words, "trainer.epochs=1", *more]).metrics["val/loss"]
+
+    assert train() == train("loader.workers=0")
+    assert cause in "".join(capsys.readouterr())
 
 
 @pytest.mark.usefixtures("load")

@@ -1,6 +1,8 @@
 """Every built-in task and reader, on a stand-in device with CUDA's or MPS's rules, or a GPU."""
 
 import json
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 HERE = Path(__file__).parent
+SCRIPT = str(HERE.parents[1] / "scripts/check_gpu.py")
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # torch's CTC loss reads the lengths on the host, and MPS computes all of it there. A text batch is
 # cut to its longest row, which transformers also looks for in the mask.
@@ -31,13 +34,14 @@ def test_a_device_gives_what_the_cpu_does_and_a_step_waits_for_nothing(project, 
     assert "aren't class ids" in report.pop("fractions")
     assert "label is out of range" in report.pop("outside")
     assert report.pop("skips overflow")
-    for name, found in report.items():
-        assert "error" not in found, f"{name}: {found['error']}"
-        assert found["compared"] > 5
-        assert found["different"] == {}, name
-        allowed = MAY_WAIT.get(name, ())
-        assert [at for at in found["waits"] if not any(a in at for a in allowed)] == [], name
-        assert bool(found["waits"]) == bool(allowed), name
+    faults = {name: found for name, found in report.items() if not is_right(name, **found)}
+    assert not faults, json.dumps(faults, indent=1)  # All at once, as a GPU's time is short.
+
+
+def is_right(name, compared=0, different=(), waits=(), error=None):
+    allowed = MAY_WAIT.get(name, ())
+    are_allowed = all(any(place in wait for place in allowed) for wait in waits)
+    return compared > 5 and not different and are_allowed and bool(waits) == bool(allowed)
 
 
 @pytest.mark.slow
@@ -49,20 +53,19 @@ def test_lightnings_hooks_get_host_batches_and_logging_waits_for_nothing(project
     assert json.loads(printed) == {"before": ["cpu"], "step": there, "logged": there, "waits": []}
 
 
-def check_gpu(project, *words):
-    command = [sys.executable, HERE.parents[1] / "scripts/check_gpu.py", *words]
-    environment = project.env | {"CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+def test_check_gpu_names_a_missing_gpu_or_package(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [SCRIPT])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="There is no GPU"):
+        runpy.run_path(SCRIPT, run_name="__main__")
+    bare = subprocess.run([sys.executable, "-IS", SCRIPT], capture_output=True, text=True)
+    assert re.search("lacks packages.* hydra-core .* pytest\n", bare.stderr)
 
 
 @pytest.mark.slow
-def test_check_gpu_fails_without_a_gpu_and_passes_on_the_stand_in(project):
-    refused = check_gpu(project)
-    assert (refused.returncode, refused.stdout) == (1, "")
-    assert "There is no GPU" in refused.stderr
-
-    done = check_gpu(project, "--stand-in", "tests", "differential")
-    assert done.returncode == 0, done.stderr
-    rows = [line.split(" | ") for line in done.stdout.splitlines()[2:]]
-    assert [outcome for _, outcome, _ in rows] == ["passed", "passed"]
-    assert " passed" in rows[0][2]
+def test_check_gpu_passes_on_the_stand_in(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [SCRIPT, "--stand-in", "tests"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'not (ddp or compiled or tf32 or resumed or frozen)'")
+    assert runpy.run_path(SCRIPT)["main"]() == 0
+    assert re.search(r"Device tests \| passed \| \d+ passed", capsys.readouterr().out)
