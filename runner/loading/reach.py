@@ -14,15 +14,7 @@ from torch.utils.data import Dataset
 
 from runner.common.tensors.digests import checksum_of
 from runner.common.tensors.torch_compat import writes_to
-from runner.common.tensors.walk import (
-    CONTAINERS,
-    VALUES,
-    Kind,
-    Node,
-    Walk,
-    is_local_module,
-    kind_of_class,
-)
+from runner.common.tensors.walk import CONTAINERS, VALUES, Kind, Node, Walk, is_local_module
 from runner.errors import DataError
 
 _HANDLES = ("sqlite3", "h5py", "mmap", "tempfile")
@@ -121,7 +113,7 @@ def _uses_environment(nodes: dict[int, Node]) -> bool:
 def _can_change(node: Node) -> bool:
     if isinstance(value := node.value, type):
         return bool(node.attributes)
-    is_fixed = kind_of_class(type(value)) in (Kind.BUILT, Kind.CODE)
+    is_fixed = node.kind in (Kind.BUILT, Kind.CODE)
     return not (is_fixed or isinstance(value, ModuleType | Logger))
 
 
