@@ -415,6 +415,9 @@ class Composer:
             ways = (f"data={reader} {as_pasted('data.path', name)}" for reader in sorted(readers))
             message = "data= names a reader. To read that, write: " + "\nOr: ".join(ways)
         elif "." in name and group in schema.OBJECTS:
+            file, is_file, inner = name.partition(".py")
+            if is_file and inner[:1] in ("", ":"):
+                name = f"{file.removeprefix('./').replace('/', '.')}.{inner[1:] or 'CLASS'}"
             message += f"\nFor a class of your own, write: {group}._target_={name}"
         return ConfigError(message)
 

@@ -166,6 +166,8 @@ def _check_new_key(tree: Tree, path: tuple[str, ...], overrides: list[Override])
             f"{key} is for your own files, but the data is a bundled example. Say what kind of "
             "files they are: add data=table for a CSV, or data=images, data=arrays or data=text."
         )
+    if is_object and key == "data.target" and parent["_target_"] in plugins.option_targets():
+        raise ConfigError("This reader has no data.target. For a table's column, use data=table.")
     if is_object and (match := closest(path[depth], map(str, parent), 0.75)):
         meant = dotted((*path[:depth], match, *path[depth + 1 :]))
         raise ConfigError(

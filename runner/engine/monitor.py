@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from runner.common.status import Direction, Status
 from runner.distributed.ranks import Ranks
-from runner.errors import ConfigError, closest, did_you_mean, warn
+from runner.errors import ConfigError, closest, warn
 
 _STOPS = (None, Status.EARLY_STOPPED, Status.PRUNED)
 
@@ -90,9 +90,10 @@ class Monitor:
         if self.mode == "auto":
             problem = "no evaluator gives"
             advice = " For a value that your own code records, set monitor.mode too."
+        hint = f" Did you mean '{match}'?" if (match := closest(self.metric, names)) else ""
         return (
-            f"monitor.metric is '{self.metric}', which {problem}. "
-            f"{did_you_mean(self.metric, names)}\nThis run has: {', '.join(names)}.{advice}"
+            f"monitor.metric is '{self.metric}', which {problem}.{hint}\n"
+            f"This run has: {', '.join(names)}.{advice}"
         )
 
     def state_dict(self) -> MonitorState:

@@ -94,6 +94,8 @@ def _advice(message: str, note: str, batch: Batch) -> str:
     """The fix for the commonest mistakes in what a data set returns."""
     if "float64" in note and "double" in message.lower():
         return "Have the data set return float32, as with x.astype('float32') or x.float()."
+    if "uint8" in note and ("Byte" in message or "unsigned char" in message):
+        return "Have the data set return float32, as with x.float() / 255 for pixels."
     if "forward() takes" in message:
         return "Inputs in a list or tuple are separate arguments. For one input, return a tensor."
     if "forward() missing" in message:

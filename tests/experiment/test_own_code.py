@@ -37,6 +37,7 @@ class Rows(Dataset):
     def __getitem__(self, i):
         x, y = self.x[i].astype("float32") + self.epoch, int(self.x[i, 0] > 0)
         odd = {"double": (self.x[i], y), "list": (x.tolist(), y), "text": (x, "ab"[y])}
+        odd |= {"bytes": (x.astype("uint8"), y), "unnamed": {"image": x, "class": y}}
         return (odd | {"index": (x, y, i), "id": {"x": x, "y": y, "id": i}}).get(self.kind, (x, y))
 
 
@@ -136,7 +137,8 @@ def returning(what):
     x, y = torch.ones(9, 4), torch.arange(9)
     sets = [torch.utils.data.TensorDataset(x, y % classes) for classes in (2, 3)]
     rare = {"train": sets[0], "val": sets[1]}
-    return {"tuple": {"train": (x, y)}, "list": sets, "rare": rare}[what]
+    odd = {"pair": tuple(sets), "unsized": torch.utils.data.Dataset()}
+    return {"tuple": {"train": (x, y)}, "list": sets, "rare": rare, **odd}[what]
 
 
 def halving(step):
@@ -271,6 +273,8 @@ def test_a_value_of_one_element_is_logged():
     ("words", "message"),
     [
         ("data.kind=double", "return float32"),
+        ("data.kind=bytes model._target_=torch.nn.LazyLinear model.out_features=2", "/ 255"),
+        ("data.kind=unnamed", "Name the target one of"),
         ("data.kind=list", "For one input, return a tensor"),
         ("data.kind=id", "Leave that one out"),
         ("data.kind=index", "look like row numbers"),
@@ -285,6 +289,8 @@ def test_a_value_of_one_element_is_logged():
         ("task._target_=theirs.Habitual", "Name it fit_batch"),
         ("data._target_=theirs.returning data.what=tuple", "Use TensorDataset"),
         ("data._target_=theirs.returning data.what=list", "Name them"),
+        ("data._target_=theirs.returning data.what=pair", "Name them"),
+        ("data._target_=theirs.returning data.what=unsized", "needs a __len__"),
         ("optimizer.betas=0.9", "betas must be a list of 2"),
         ("scheduler=plateau scheduler.mode=max", "it follows val/loss"),
         ("scheduler._target_=torch.nn.Identity", "must give a scheduler"),

@@ -60,12 +60,13 @@ class ArrayPreprocessing(Preprocessing):
     def inputs(self, path: Path, batch_size: int) -> Iterator[Inputs]:
         """Read arrays, whose rows count from 0, or a table of numbers, whose rows count from 1."""
         if not _TABLES.intersection(suffix.lower() for suffix in path.suffixes[-2:]):
-            if path.is_file() and path.suffix.lower() not in (".npy", ".npz"):
+            is_other_file = path.is_file() and path.suffix.lower() not in (".npy", ".npz")
+            if is_other_file or not (files := ArrayFiles(path)).names:
                 raise DataError(
                     f"This model was trained on arrays, and can't read {path}. "
                     "Give a .npy or .npz file, or a .csv file of numbers."
                 )
-            yield from self.batches(ArrayFiles(path).inputs(), batch_size)
+            yield from self.batches(files.inputs(), batch_size)
             return
         first = 1
         for block in read_rows(path, self.input_shape):

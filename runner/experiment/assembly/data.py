@@ -289,14 +289,17 @@ def _as_splits(returned: Data) -> Splits:
             if isinstance(data, tuple) and data and isinstance(data[0], Tensor | np.ndarray):
                 raise DataError(f"`data` returned '{name}' as a tuple. Use TensorDataset(x, y).")
         return Splits(**named)
-    if isinstance(returned, list) and returned and isinstance(returned[0], Dataset | DataLoader):
-        raise DataError("`data` returned a list of data sets. Name them: {'train': a, 'val': b}.")
+    first = next(iter(returned), None) if isinstance(returned, list | tuple) else None
+    if isinstance(first, Dataset | DataLoader):
+        raise DataError("`data` returned its data sets unnamed. Name them: {'train': a, 'val': b}.")
     if hasattr(returned, "train_dataloader"):
         raise DataError(
             f"`data` returned {type(returned).__name__}, a data module. Name a function that sets "
             "it up and returns its data sets: {'train': ..., 'val': ...}."
         )
     if isinstance(returned, tuple) or not (hasattr(returned, "__iter__") or is_map_style(returned)):
+        if isinstance(returned, Dataset):
+            raise DataError(f"{type(returned).__name__} needs a __len__ method.")
         raise DataError(
             f"`data` must return a Dataset, or a mapping with train, val and test, but returned "
             f"{type(returned).__name__}. For two tensors, return TensorDataset(x, y)."

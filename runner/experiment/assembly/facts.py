@@ -136,11 +136,15 @@ def _facts_of_batch(
     try:
         inputs, target, weight = batches.unpack(batch)
     except DataError:
+        if needs_outputs and not (facts["outputs"] or splits.classes) and _unpacks_batches(task):
+            raise  # The task would refuse this batch too, and that says more than a missing size.
         inputs, target, weight = batch, None, None
     # A weight is meant as one if a dict names it, or if a reader has prepared the samples.
     is_explicit = isinstance(batch, Mapping) or splits.preprocessing is not None
-    if weight is not None and not is_explicit and _reads_weights(task):
+    if weight is not None and not is_explicit and _unpacks_batches(task):
         _check_weights(inputs, target, weight)
+    if task.targets == Targets.NUMBERS and splits.preprocessing and _unpacks_batches(task):
+        _check_numbers(splits.classes or [])
     if needs_outputs and not (facts["outputs"] or splits.classes) and batches.is_text(target):
         raise batches.unfit_target(target)
     if (first := batches.first_tensor(inputs)) is not None:
@@ -179,10 +183,10 @@ def _needs_outputs(config: Config) -> bool:
     return (is_required and "outputs" not in config.settings.model) or config.reads("facts.outputs")
 
 
-def _reads_weights(task: type[Task]) -> bool:
-    """Whether the task takes a sample's third part for its weight in the loss.
+def _unpacks_batches(task: type[Task]) -> bool:
+    """Whether the task reads a sample as its inputs, its target and its weight in the loss.
 
-    A class that overrides how a batch is read may take that part for anything, unless the same
+    A class that overrides how a batch is read may take the parts for anything, unless the same
     class sets `standard_batches = True`.
     """
     for name in ("fit_batch", "fit_step", "process"):
@@ -209,6 +213,17 @@ def _check_weights(inputs: Batch, target: Batch, weight: Tensor) -> None:
             "inputs_as_target",
             "A sample's three parts are read as (input, target, weight), but these look like two "
             "inputs and a target. Set loader.inputs=2, or return a dict with the key `weight`.",
+        )
+
+
+def _check_numbers(classes: list[str]) -> None:
+    """Stop a regression on class ids, such as those of folders named 20 and 35."""
+    if odd := [(place, name) for place, name in enumerate(classes) if name != str(place)]:
+        findings.fail(
+            "classes_as_numbers",
+            f"This data's targets are classes, so a regression would learn {odd[0][0]} for "
+            f"{odd[0][1]!r}. Use task=classification, or give the numbers through data=arrays or "
+            "a Dataset of your own.",
         )
 
 

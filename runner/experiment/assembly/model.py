@@ -35,6 +35,7 @@ from runner.experiment.assembly.transforms import (
     ModelContext,
     ModelTransform,
 )
+from runner.experiment.diagnosis import explaining
 from runner.store.records import RunRecord, Runtime
 from runner.store.weights import read_weights
 from runner.tasks import Task
@@ -167,7 +168,7 @@ def _size_lazy_modules(context: ModelContext, source: RunData | Path) -> None:
         return
     task.prepare(model, device)
     seed = rng.derive_seed(context.config.settings.seed, "lazy")
-    with rng.fork_rng(seed, device), evaluating(model):
+    with rng.fork_rng(seed, device), evaluating(model), explaining(source):
         next(in_halves(lambda part: try_batch(task, model, part), source.sample))
 
 

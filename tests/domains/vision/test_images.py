@@ -55,6 +55,17 @@ def test_class_folders_are_dealt_into_stratified_splits(tmp_path):
     assert (images.shape, labels.dtype) == ((12, 3, 8, 8), torch.int64)
 
 
+def test_a_regression_learns_only_the_numbers_that_name_the_folders(project):
+    def train(*names):
+        words = ["data=images", f"data.path={fill(Path(f'to{names[-1]}'), *names)}"]
+        words += ["task=regression", "model.outputs=1", "trainer.steps=1"]
+        return runner.train(words, quiet=True)
+
+    with pytest.raises(CheckError, match="would learn 1 for '35'"):
+        train("0", "35")
+    assert train("0", "1", "2").status == "finished"
+
+
 def test_statistics_and_size_come_from_the_training_split_alone(tmp_path):
     fill(tmp_path, "train/a", "train/b", top=60, shape=(6, 10))
     fill(tmp_path, "val/a", "val/b", shape=(30, 20, 3))

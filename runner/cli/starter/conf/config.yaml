@@ -8,5 +8,3 @@ optimizer:
   lr: 0.01
 trainer:
   epochs: 15
-monitor:
-  metric: val/accuracy
