@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from runner.common.status import Status
+from runner.common.words import counted
 from runner.display.artefacts import render_artefact
 from runner.display.board import STATUS_STYLES, settings_table
 from runner.display.graph import render_graph
@@ -96,6 +97,10 @@ def _show_heading(output: Output, entry: RunOrSweep) -> None:
         output.line("Note: " + entry.note.replace("\n", "\n      "))
     if entry.allowed:
         output.line(Text(one_line(f"Allowed: {', '.join(entry.allowed)}"), "yellow"))
+    for use, rows in entry.passes.items():
+        output.line(
+            one_line(f"Memory ran out, so {use} went on in passes of {counted(rows, 'row')}.")
+        )
     versions = entry.code_versions
     if len(versions) == 1 and versions[0]["files"]:
         output.line(one_line(f"Code: {versions[0]['digest'][:SHORT_DIGEST]}"))

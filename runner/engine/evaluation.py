@@ -223,6 +223,8 @@ def _score(
 
     def score(parts: list[MicroBatch]) -> None:
         for batch, rows in parts[passes.done :]:
+            if isinstance(task, SplitEvents):
+                task.pass_rows = rows, sum(each for _, each in parts)
             result = as_result(forward(batch, rows, is_trial=False), rows)
             task.carried = map_tensors(task.carried, Tensor.detach)
             if rows:
@@ -234,7 +236,7 @@ def _score(
             del result  # The next pass needs its memory.
             passes.is_spoilt, passes.done = False, passes.done + 1
 
-    how = precision, options.compute_device, options.ranks
+    how = precision, options.compute_device, options.ranks, scores
     trial = SplitTrial(model, task, forward, *how, trains=False)
     # Fixed draws give the same weights the same score, and leave training's random numbers alone.
     stream = rng.fork_rng(rng.derive_seed(options.seed, "evaluate"), options.compute_device)
@@ -242,9 +244,12 @@ def _score(
         afterwards.callback(setattr, task, "carried", task.carried)
         afterwards.enter_context(joining_processes(task, options.ranks, options.compute_device))
         task.carried = None
-        for batch in islice(loader.micro_batches(0), limit):
+        for index, batch in enumerate(islice(loader.micro_batches(0), limit)):
+            if isinstance(task, SplitEvents):
+                task.held_out_index = index
             passes.run(score, [batch], trial)
-        vars(task).pop("held_out_rows", None)  # A checkpoint must not save it as state.
+        for name in SplitEvents.SET_FOR_A_PASS:  # A checkpoint must not save them as state.
+            vars(task).pop(name, None)
         deferred_checks(task).raise_failed()
         whole = _as_numbers(task.finish_evaluation())
     own = {name: add_up(values.drain(), [0.0, 0.0]) for name, values in series.items()}

@@ -20,12 +20,11 @@ from runner.errors import UserError
 from runner.graph.operators import tensors_in
 from runner.loading.base import MicroBatch
 from runner.tasks.batches import take_rows
-from runner.tasks.inspection import has_own_batch_code
 
 T = TypeVar("T")
 PassRows = int | Literal["auto"]
 _TRIAL_EVERY = 500
-"""Steps between trials, as a term may join the loss late in training."""
+"""Steps between an epoch's trials, as a term may join the loss late in training."""
 
 
 class Passes:
@@ -112,7 +111,8 @@ class Passes:
         if most <= size:
             return batches
         modes = [each.training for each in trial.model.modules()]
-        situation = (size, modes, _step(trial) // _TRIAL_EVERY)
+        epoch = trial.task.counter and trial.task.counter.epoch
+        situation = (size, modes, epoch, _step(trial) // _TRIAL_EVERY)
         try:
             parts = list(_cut(batches, lengths, size, scored))
             if self._tried.get(name) != situation:
@@ -130,20 +130,15 @@ class Passes:
         return parts + [(each, 0) for each in filler]
 
     def _check(self, trial: SplitTrial, find: Callable[[], str | None]) -> None:
-        task = trial.task
         try:
             cause = (
                 trial.ranks.with_weights(trial.model, find, casts=True) if trial.trains else find()
             )
         except Exception as error:
-            cause = f"a trial on a few rows failed ({error_line(error)})"
             if is_out_of_memory(error):
-                if self.rows != 1:
-                    raise
-                # No two rows fit, to be compared. A built-in task with torch's loss needs no trial.
-                homes = (type(each).__module__ for each in (task.loss, task.val_loss or task.loss))
-                if not has_own_batch_code(task) and all(h.startswith("torch.") for h in homes):
-                    return
+                raise
+            cause = f"a trial on a few rows failed ({error_line(error)})"
+            cause = str(error).rstrip(".") if isinstance(error, UserError) else cause
         if cause:
             key = "loader.batch_size" if trial.trains else "loader.eval_batch_size"
             advice = f"Lower {key} instead, or try {LESS_MEMORY}"

@@ -37,7 +37,6 @@ class StepState(TypedDict):
     scaler: NotRequired[StateDict]
     compiled: NotRequired[CompiledState]
     passes: NotRequired[dict[str, int]]
-    """The rows in a pass of training and of evaluation, where memory has run out."""
 
 
 class TrainStep:
@@ -183,9 +182,8 @@ class TrainStep:
 
             return self.gradients.compute(loss_of, batches, params, observe_once, exclusive)
 
-        trial = SplitTrial(
-            self.model, self.task, loss_of, parts.precision, parts.device, self.ranks
-        )
+        how = parts.precision, parts.device, self.ranks, self.scores
+        trial = SplitTrial(self.model, self.task, loss_of, *how)
         return passes.run(compute, self.micro_batches, trial, params, next(iter(chosen)))
 
     def _check_first_update(self, name: str, params: list[Tensor]) -> None:
@@ -275,6 +273,11 @@ class TrainStep:
     def _named_parameters(self) -> dict[str, nn.Parameter]:
         return self.of_task | dict(self.model.named_parameters())
 
+    def halved(self) -> dict[str, int]:
+        """The rows in a pass of training and of evaluation, where memory has run out."""
+        both = (self.passes, self.held_out_passes)
+        return {each.use: each.rows for each in both if each.is_auto and each.rows}
+
     def state_dict(self) -> StepState:
         state: StepState = {"optimizers": {}}
         for name, each in self.optimizers.items():
@@ -290,9 +293,8 @@ class TrainStep:
             state["scaler"] = self.gradients.scaler.state_dict()
         if self._compiled is not None:
             state["compiled"] = self._compiled.state
-        for passes in (self.passes, self.held_out_passes):
-            if passes.is_auto and passes.rows:
-                state.setdefault("passes", {})[passes.use] = passes.rows
+        if halved := self.halved():
+            state["passes"] = halved
         return state
 
     def load_state_dict(self, state: StepState) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from runner.common.files.addresses import with_addresses
 from runner.common.secrets import is_credential
@@ -59,6 +60,12 @@ def rerun(
     with suppress(StoreError, KeyError):  # Building the run may have added warnings.
         warnings = folder.read_record()["rerun"]["doubts"]
     same = _same_weights(old.folder, folder) if result.status.is_done else None
+    for name, each in ((old.folder.shown, old.result()), ("the rerun", result)):
+        rows = cast(dict[str, int], (each or {}).get("passes", {})).get("training")
+        if rows and same is False:
+            cause = f"Memory ran out in {name}, whose smaller passes round and draw differently."
+            warnings = [*warnings, f"{cause} Its size was trainer.micro_batch={rows}."]
+            output.warn(warnings[-1])
     if same is False:
         say = output.note if changed or warnings else output.warn
         say(f"The last weights differ from those of {old.folder.shown}.")

@@ -30,6 +30,8 @@ def result_of(trainer: Trainer, folder: str | None, status: Status) -> Result:
     result.metrics = {name: v if math.isfinite(v) else None for name, v in trainer.metrics.items()}
     if (step := monitor.best_step) is not None:
         result.best = {"step": step, "metric": monitor.metric, "value": monitor.best_value}
+    if halved := trainer.step.halved():
+        result["passes"] = halved
     for hook in trainer.hooks.values():
         if isinstance(hook, AddsToResult):
             hook.add_to_result(result)

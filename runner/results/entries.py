@@ -68,6 +68,7 @@ class Entry:
         self.seconds: float | None = None
         """The run's duration, or the sum of a sweep's trials'."""
         self.timing: Timing | None = None
+        self.passes: dict[str, int] = {}
 
     @property
     def costs(self) -> Metrics:
@@ -191,6 +192,7 @@ class RunEntry(Entry):
         if self.timing and not self.status.is_done:  # result.json is as old as the last checkpoint.
             self.seconds = self.timing["seconds"]
         self.error = _text(result.get("error")) or None
+        self.passes = {use: _count(rows) for use, rows in _dict(result.get("passes")).items()}
         self.overrides = list(map(str, _list(self._record.get("overrides"))))
         choices = _dict(self._record.get("choices"))
         try:
@@ -315,7 +317,7 @@ class RunEntry(Entry):
         result.update(epochs=self.epochs, metrics=self.metrics, best=self.best, error=self.error)
         optional: dict[str, object] = {"best_metrics": self.best_metrics}
         optional |= {"best_weights": self.best_weights, "saved": self.saved}
-        optional["seconds"] = self.seconds
+        optional |= {"seconds": self.seconds, "passes": self.passes}
         result.update(self.labels | {key: value for key, value in optional.items() if value})
         return result
 

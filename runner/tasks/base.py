@@ -311,7 +311,12 @@ class SplitEvents:
     """Mix this into a task that must follow the evaluation of a whole split, such as `val`."""
 
     held_out_rows = 0
-    """The number of rows in the current held-out batch. 0 marks padding that must not count."""
+    """The number of rows in the current held-out pass. 0 marks padding that must not count."""
+    held_out_index = 0
+    """The number of its batch in the set."""
+    pass_rows = (1, 1)
+    """The rows of the current pass and of its whole batch, which `trainer.micro_batch` may cut."""
+    SET_FOR_A_PASS = ("held_out_rows", "held_out_index", "pass_rows")
 
     def can_evaluate(self, split: str | None = None) -> bool:
         """Whether the task can score `val` or `test`, or with None, either of them."""

@@ -110,7 +110,8 @@ def take_rows(batch: Batch, rows: int, chosen: Sequence[int]) -> Batch:
         if is_by_row(field):
             return field[index]
         is_list = type(field) in (list, tuple, range) and field is not batch and len(field) == rows
-        if is_list and not all(map(is_by_row, field)):  # Texts, or samples of different shapes.
+        # Texts, or samples of different shapes.
+        if is_list and {is_by_row(each) for each in field if each is not None} != {True}:
             return (tuple if type(field) is tuple else list)(field[row] for row in chosen)
         if parts_of(field) is not None and not isinstance(field, nn.utils.rnn.PackedSequence):
             return map_parts(field, cut)

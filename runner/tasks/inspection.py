@@ -48,6 +48,8 @@ before_scoring(model, loader, precision, limit)
     Called in every process before a held-out set, or its first `limit` batches, is scored.
 trial_batch(model, batch)
     Takes the place of `evaluate_batch` in the trial of smaller passes, and has no outside effects.
+trial_totals()
+    What that trial's passes have added up outside the task and the model, by name.
 use_run_folder(folder)
     Outside training, tells the task where its run is, so that it finds what its hooks wrote there.
 restore_model(hooks_state)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import runner
 from runner import BatchResult, Task
 from runner.common.failures import is_out_of_memory, summarise
-from runner.evaluators import ClassificationError
+from runner.evaluators import ClassificationError, Evaluator
 from runner.tasks import Classification
 
 DRAWS = torch.Generator().manual_seed(0)
@@ -79,7 +79,7 @@ class Own(Task):
         return self.loss_of(self, model(batch[0]), batch[1])
 
 
-@pytest.mark.parametrize(("where", "fits"), [("forward", 7), ("backward", 3), ("forward", 1)])
+@pytest.mark.parametrize(("where", "fits"), [("forward", 7), ("backward", 3), ("backward", 1)])
 @pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_the_gradient_and_the_scores_are_the_whole_batchs(where, fits, accumulate, reduction):
@@ -200,6 +200,64 @@ def carrying(task, output, y):
 def test_where_splitting_would_change_the_result_the_run_stops(middle, loss_of, cause):
     message = refusal(Net(7, middle=middle), loss_of and Own(loss_of), val=None)
     assert cause in message and "Lower loader.batch_size" in message and "split_batch" in message
+
+
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 11), ("bf16", 11), ("bf16", 1)])
+def test_a_small_term_across_rows_is_noticed_and_rounding_is_not(precision, size):
+    def run(term):
+        task = Own(lambda _, out, y: F.cross_entropy(out, y) + out.abs().mean() + term(out))
+        batches = [(x.float(), y) for x, y in BATCHES]
+        return train(Net().float(), task, batches, None, micro_batch=size, precision=precision)
+
+    assert run(lambda out: 0.01 * out.softmax(1).square().mean()).counter.finished
+    with pytest.raises(runner.errors.UserError, match="across rows"):  # As experts are balanced.
+        run(lambda out: 0.01 * out.softmax(1).mean(0).square().sum())
+
+
+def test_a_term_that_joins_in_a_later_epoch_is_noticed():
+    task = Own(lambda task, out, y: F.cross_entropy(out, y) + task.counter.epoch * out.std())
+    with pytest.raises(runner.errors.UserError, match="across rows"):
+        train(Net(7), task, val=None)
+
+
+def test_without_room_for_two_rows_only_evaluation_goes_on():
+    assert "no two rows fit" in refusal(Net(1, middle=Centred()), val=None)
+    tight, roomy = (runner.Trainer(Net(n), device="cpu").evaluate(BATCHES) for n in (1, 99))
+    assert tight == pytest.approx(roomy)
+
+
+def test_what_an_evaluation_collects_for_each_batch_stops_it():
+    class Listing(Task):
+        def __init__(self, pick):
+            super().__init__()
+            self.pick, self.found = pick, []
+
+        def evaluate_batch(self, model, batch):
+            result = super().evaluate_batch(model, batch)
+            self.found.append(self.pick(result))
+            return result
+
+        def finish_evaluation(self):
+            return {"mean": torch.cat(self.found).mean()}
+
+    class ByBatch(Evaluator):
+        names, sums = {"mean": "min"}, ("total", "count")
+
+        def reset(self):
+            self.total = self.count = 0
+
+        def update(self, output, target, weight=None):
+            self.total, self.count = self.total + float(output.mean()), self.count + 1
+
+        def compute(self):
+            return {"mean": self.total / self.count}
+
+    def score(fits, pick):
+        return runner.Trainer(Net(fits), task=Listing(pick), device="cpu").evaluate(BATCHES)
+
+    assert score(7, lambda e: e.output) == pytest.approx(score(99, lambda e: e.output))
+    assert "task.found differs" in refusal(Net(7), Listing(lambda each: each.loss[None]))
+    assert "evaluators.by_batch differs" in refusal(Net(7), evaluators=[ByBatch()])
 
 
 def test_batch_norm_is_split_when_frozen_or_allowed():

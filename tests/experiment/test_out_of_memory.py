@@ -60,6 +60,9 @@ def test_every_command_gives_what_it_does_with_room(project):
     (said, *tight), (_, *roomy) = outcome("tight", "5"), outcome("roomy", "99999")
     for use in ("training", "evaluation"):
         assert f"{use} goes on in passes of 4 rows" in said.err + said.out
+    assert "training went on in passes of 4 rows" in project.run("show", "tight").out
+    again = project.run("rerun", "tight")
+    assert "trainer.micro_batch=4" in again.out + again.err
     assert tight[0] == pytest.approx(roomy[0], rel=1e-4)
     np.testing.assert_allclose(tight[1], roomy[1], atol=1e-4)
 

@@ -144,6 +144,16 @@ def test_the_outputs_of_the_best_evaluation_give_what_another_pass_does(project,
     assert [row[3] for row in kept["rows"]] == pytest.approx([row[3] for row in again["rows"]])
 
 
+def test_a_limited_validation_leaves_the_search_whole(project):
+    for run, limit in (("whole", "null"), ("limited", 1)):
+        words = ["trainer.epochs=1", "loader.eval_batch_size=8", f"run.dir={run}"]
+        runner.train([*words, f"trainer.limit_val_batches={limit}"], quiet=True)
+    whole, limited = (
+        project.read_json(f"{n}/artefacts/val/worst.json") for n in ("whole", "limited")
+    )
+    assert limited["rows"] == whole["rows"]
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_thumbnail_holds_the_rows_pixels(channels):
     images = torch.arange(channels * 35, dtype=torch.uint8).view(1, channels, 5, 7)

@@ -4,6 +4,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch.nn import functional as F
+from torchmetrics import MaxMetric, MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 import runner
@@ -21,13 +22,14 @@ def no_memory(*_):
 
 
 class Module(pl.LightningModule):
-    def __init__(self, fits=99, where="forward", reduction="mean", logs_spread=False):
+    def __init__(self, fits=99, where="forward", reduction="mean", also=None):
         super().__init__()
         torch.manual_seed(0)
         self.fits, self.where, self.reduction = fits, where, reduction
-        self.net, self.logs_spread = torch.nn.Linear(4, 3).double(), logs_spread
+        self.net, self.also = torch.nn.Linear(4, 3).double(), also
         self.accuracy, self.held_out = (MulticlassAccuracy(3, average="micro") for _ in range(2))
-        self.backward_passes = 0
+        self.means, self.most = torch.nn.ModuleList([MeanMetric(), MeanMetric()]), MaxMetric()
+        self.backward_passes, self.losses = 0, []
 
     def step(self, x, y, metric):
         output = self.net(x)
@@ -40,6 +42,10 @@ class Module(pl.LightningModule):
             "loss", loss := F.cross_entropy(output, y, reduction=self.reduction), on_epoch=True
         )
         self.log("accuracy", metric, on_epoch=True)
+        self.means[self.training](loss)
+        self.log("by_batch", self.means[self.training], on_epoch=True)
+        self.log("fixed", loss, on_step=False, on_epoch=True, batch_size=22)
+        self.log("largest", output.max(), on_step=False, on_epoch=True, reduce_fx="max")
         self.log("rows", float(len(x)), on_step=False, on_epoch=True, reduce_fx="sum")
         if len(x) > self.fits and self.where == "late":
             no_memory()
@@ -48,10 +54,11 @@ class Module(pl.LightningModule):
     def training_step(self, batch):
         return self.step(*batch, self.accuracy)
 
-    def validation_step(self, batch):
-        self.step(*batch, self.held_out)
-        if self.logs_spread:
-            self.log("spread", batch[0].std())
+    def validation_step(self, batch, index):
+        loss = self.step(*batch, self.held_out)
+        self.log("index", float(index))
+        if self.also:
+            self.also(self, loss, batch[0])
 
     def on_after_backward(self):
         self.backward_passes += 1
@@ -79,7 +86,11 @@ def test_weights_logs_and_metrics_are_those_of_whole_batches(where, accumulate):
     ("options", "cause"),
     [
         ({"reduction": "sum"}, "training: the loss differs"),
-        ({"logs_spread": True}, "evaluation: 'spread' differs"),
+        ({"also": lambda m, _, x: m.log("spread", x.std())}, "evaluation: 'spread' differs"),
+        ({"also": lambda m, loss, _: m.log("all", loss, reduce_fx="sum")}, "'all' differs"),
+        ({"also": lambda m, loss, _: m.log("top", loss, reduce_fx="max")}, "'top' differs"),
+        ({"also": lambda m, loss, _: m.most(loss)}, "model.most differs"),
+        ({"also": lambda m, loss, _: m.losses.append(loss)}, "model.losses differs"),
         ({"where": "late"}, "after the step had logged values"),
     ],
 )
@@ -87,3 +98,15 @@ def test_a_module_that_cannot_be_split_stops(options, cause):
     with pytest.raises(torch.OutOfMemoryError) as caught:
         train(Module(5, **options))
     assert cause in summarise(caught.value)
+
+
+def test_a_hook_for_whole_batches_gets_no_pass():
+    class Reading(pl.Callback):
+        def on_validation_batch_end(self, *_):
+            pass
+
+    module = Module(5)
+    module.configure_callbacks = Reading
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        train(module)
+    assert "Reading.on_validation_batch_end is for whole batches" in summarise(caught.value)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, cast
 
@@ -94,6 +96,21 @@ class Logbook:
         self.rows: int | None = None
         """The rows of the batch in progress: 0 for filler, and None between batches."""
         self.loader: int | None = None
+        self._share = 1.0
+        self._of_batches = set[str]()
+        """The names whose `batch_size` is not the rows of a pass, and so is taken as a batch's."""
+
+    @contextmanager
+    def passing(self, rows: int, of: int) -> Iterator[None]:
+        """A pass over some `of` a batch's rows. What counts once a batch counts by their share."""
+        self.rows, self._share = rows, rows / of if rows else 1.0
+        with ExitStack() as afterwards:
+            afterwards.callback(setattr, self, "_share", 1.0)
+            for each in self._driver.module.modules() if self._share < 1 else ():
+                if type(each).__name__ == "MeanMetric" and is_metric(each):
+                    afterwards.callback(setattr, each, "update", each.update)
+                    vars(each)["update"] = partial(_update_mean, each.update, self._share)
+            yield
 
     def log(
         self,
@@ -136,7 +153,10 @@ class Logbook:
             path = None if metric is None else self._path_of(name, metric)
             entry = self.entries[stage][key] = Entry(reduction, on_step, path)
         if metric is None and number is not None and rows != 0:
-            entry.pending.add(number, batch_size or rows or 1)
+            if self._share < 1 and batch_size not in (None, rows):
+                self._of_batches.add(name)
+            share = self._share if name in self._of_batches else 1
+            entry.pending.add(number, batch_size * share if batch_size else rows or 1)
 
     def _as_number(self, name: str, value: object) -> Tensor:
         """The value on the module's device. Neither way there waits for the device."""
@@ -158,11 +178,11 @@ class Logbook:
             "attribute, or in a ModuleList or ModuleDict."
         )
 
-    def means(self) -> dict[str, Tensor | float]:
-        """What was logged for the step, and the values that are averaged over rows."""
+    def totals(self) -> dict[str, object]:
+        """What each name has added up: a mean's weight matters too."""
         entries = (each for of_stage in self.entries.values() for each in of_stage.items())
-        averaged = {k[0]: e for k, e in entries if e.reduction == "mean" and e.metric is None}
-        return {**self.of_steps} | {k: mean(e.saved()["total"]) for k, e in averaged.items()}
+        totals = ((key[0], each.reduction, each.saved()["total"]) for key, each in entries)
+        return {f"'{name}'": total[: 1 + (how == "mean")] for name, how, total in totals}
 
     def take_steps(self) -> dict[str, float]:
         """The latest values of steps, as means over the processes."""
@@ -215,6 +235,13 @@ class Logbook:
             (name, None): Entry(**saved | {"total": list(saved["total"])})
             for name, saved in state["entries"].items()
         }
+
+
+def _update_mean(
+    update: Callable[..., None], share: float, value: Tensor, weight: object = None
+) -> None:
+    is_of_batch = weight is None and not getattr(value, "ndim", 0)
+    update(value, share if is_of_batch else 1.0 if weight is None else weight)
 
 
 def _last_forward(name: str, metric: Metric) -> object:

@@ -46,9 +46,9 @@ class LightningStep(TrainStep):
         """This process's rows of the batch, divided by an even share. None in one process."""
         self._manual_loss: Tensor | None = None
         """The loss of the batch's last `manual_backward`."""
-        how = parts.precision, parts.device, self.ranks, is_metric
+        how = parts.precision, parts.device, self.ranks, self.scores
         measure = partial(cast("LightningTask", self.task).trial_batch, self.model)
-        self._trial = SplitTrial(self.model, self.task, measure, *how)
+        self._trial = SplitTrial(self.model, self.task, measure, *how, counts_once=True)
 
     def make_updates(self) -> None:
         driver, counter, ranks = self._driver, self.task.counter, self.ranks
@@ -127,8 +127,8 @@ class LightningStep(TrainStep):
             # The metrics count each row once, and no filler.
             with driver.trial() if number <= passes.done or (rows and not own) else nullcontext():
                 book, earlier = driver.logbook, dict(driver.logbook.of_steps)
-                book.rows = own
-                output = self._training_step(part, index)
+                with book.passing(own, rows):
+                    output = self._training_step(part, index)
             passes.done, loss = max(passes.done, number), output.get("loss")
             if len(parts) > 1 and loss is not None:
                 loss = loss * (share := own / (rows or 1))

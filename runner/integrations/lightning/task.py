@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,7 @@ class LightningTask(Task, SplitEvents):
     """
 
     _driver: Driver
+    _trial_book: Logbook
     predicts_without_state = takes_callbacks = True
     _pass: HeldOutPass | None = None
     splits: Callable[[], Splits]
@@ -194,7 +195,7 @@ class LightningTask(Task, SplitEvents):
         if self._pass is None:  # The summary, or sizing lazy layers: this is a training batch.
             self._driver.try_batch(batch)
             return BatchResult(torch.zeros(()), count=0)
-        batch, loss = self._pass.run_batch(batch, self.held_out_rows)
+        batch, loss = self._pass.run_batch(batch)
         result = BatchResult(torch.zeros(()), count=0) if loss is None else BatchResult(loss)
         trainer = self._driver.trainer
         if self.gives_outputs or (trainer is not None and trainer.scores.evaluators):
@@ -203,15 +204,16 @@ class LightningTask(Task, SplitEvents):
         return result
 
     def trial_batch(self, model: nn.Module, batch: Batch) -> BatchResult:
-        """The loss and the logged means of the step in progress, unseen by callbacks and logs."""
+        """The loss and the step's logged values, unseen by callbacks and logs."""
         driver, before = self._driver, (self._driver.logbook, self._driver.is_trial)
-        driver.logbook, driver.is_trial = (book := Logbook(driver)), True
-        book.rows = 1
+        book = vars(self).setdefault("_trial_book", Logbook(driver))  # Gone when the trial ends.
+        driver.logbook, driver.is_trial = book, True
         try:
-            if self._pass is None:
-                returned = driver.call_step("training_step", batch, driver.batch_index)
-            else:
-                returned = self._pass.try_batch(batch)
+            with book.passing(*self.pass_rows):
+                if self._pass is None:
+                    returned = driver.call_step("training_step", batch, driver.batch_index)
+                else:
+                    returned = self._pass.try_batch(batch)
         except Exception as error:
             if any(book.entries.values()) and is_out_of_memory(error):
                 raise ConfigError("memory ran out after the step had logged values") from None
@@ -219,11 +221,18 @@ class LightningTask(Task, SplitEvents):
         finally:
             driver.logbook, driver.is_trial = before
         given = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-        if self._pass is None and given.keys() - {"loss"} and driver.hears("on_train_batch_end"):
-            raise ConfigError("on_train_batch_end reads the step's outputs for a whole batch")
+        hooks = {"on_before_backward", *["on_train_batch_end"] * bool(given.keys() - {"loss"})}
+        if self._pass is not None:
+            hooks = {f"on_{self._pass.prefix}_batch_{end}" for end in ("start", "end")}
+        for owner in (driver.module, *driver.callbacks.all):
+            if own := hooks & own_methods(owner):
+                raise ConfigError(f"{type(owner).__name__}.{min(own)} is for whole batches")
         if not (isinstance(loss := given.get("loss"), Tensor) and loss.numel() == 1):
             loss = torch.zeros(())
-        return BatchResult(loss.reshape(()), values=book.means())
+        return BatchResult(loss.reshape(()), values={**book.of_steps})
+
+    def trial_totals(self) -> dict[str, object]:
+        return self._trial_book.totals()
 
     def finish_split(self, metrics: dict[str, float]) -> dict[str, float]:
         finished, self._pass = self._pass, None
@@ -249,15 +258,15 @@ class HeldOutPass:
     """
 
     def __init__(self, driver: Driver, sets: Sequence[str], is_trial: bool) -> None:
-        self._driver, self._sets = driver, list(sets)
+        self._driver, self._task, self._sets = driver, cast(LightningTask, driver.task), list(sets)
         self._split = self._sets[0].partition("/")[0]
-        self._prefix = "test" if self._split == "test" else "validation"
+        self.prefix = "test" if self._split == "test" else "validation"
         self._stage = "test" if self._split == "test" else "val"
-        self._step, self._returned_loss = f"{self._prefix}_step", set[int]()
-        self._loader = self._index = 0
+        self._step, self._returned_loss = f"{self.prefix}_step", set[int]()
+        self._loader = 0
         self._check_step()
         if driver.settings.weights:
-            driver.callbacks.choose_for(self._prefix)
+            driver.callbacks.choose_for(self.prefix)
         self._cleanup = ExitStack()
         if is_trial:
             self._cleanup.enter_context(driver.trial())
@@ -268,7 +277,7 @@ class HeldOutPass:
                 driver.set_up_again("test")
             else:
                 getattr(driver.module, "on_validation_model_zero_grad", lambda: None)()
-            for hook in (f"on_{self._prefix}_start", f"on_{self._prefix}_epoch_start"):
+            for hook in (f"on_{self.prefix}_start", f"on_{self.prefix}_epoch_start"):
                 driver.callbacks.start_scoring(hook)
                 driver.call(hook)
 
@@ -292,31 +301,31 @@ class HeldOutPass:
             yield
 
     def start_set(self, name: str) -> None:
-        self._loader, self._index = self._sets.index(name), 0
+        self._loader = self._sets.index(name)
 
     @property
     def _position(self) -> tuple[int, ...]:
-        return (self._index, self._loader) if len(self._sets) > 1 else (self._index,)
+        index = self._task.held_out_index
+        return (index, self._loader) if len(self._sets) > 1 else (index,)
 
     def try_batch(self, batch: Batch) -> ModelOutput:
         batch = self._driver.transferred(batch, self._loader)
         return self._driver.call_step(self._step, batch, *self._position)
 
-    def run_batch(self, batch: Batch, rows: int) -> tuple[Batch, Tensor | None]:
+    def run_batch(self, batch: Batch) -> tuple[Batch, Tensor | None]:
         """Run a batch. Returns the batch as the module's step got it, and that step's loss."""
         driver, several = self._driver, len(self._sets) > 1
-        driver.logbook.rows, driver.logbook.loader = rows, self._loader if several else None
-        position = self._position
+        driver.logbook.loader = self._loader if several else None
+        position, rows = self._position, self._task.pass_rows
         is_cast = torch.is_autocast_enabled(kind := driver.device.type)  # For the step alone.
-        kept = nullcontext() if rows else driver.keeping(is_module_or_metric)
-        with kept, torch.autocast(kind, enabled=False):
+        kept = nullcontext() if rows[0] else driver.keeping(is_module_or_metric)
+        with kept, driver.logbook.passing(*rows), torch.autocast(kind, enabled=False):
             batch = driver.transferred(batch, self._loader)
-            driver.emit(f"on_{self._prefix}_batch_start", batch, *position)
+            driver.emit(f"on_{self.prefix}_batch_start", batch, *position)
             with torch.autocast(kind, enabled=is_cast):
                 returned = driver.call_step(self._step, batch, *position)
-            driver.emit(f"on_{self._prefix}_batch_end", returned, batch, *position)
+            driver.emit(f"on_{self.prefix}_batch_end", returned, batch, *position)
         driver.logbook.rows = driver.logbook.loader = None
-        self._index += 1
         if isinstance(returned, Mapping):
             named = (v for k, v in returned.items() if short_name(str(k), self._stage) == "loss")
             returned = next(named, None)
@@ -330,9 +339,9 @@ class HeldOutPass:
         with self._cleanup, self._between_batches():
             logged = logbook.reduce(self._stage, {})
             for call in (driver.callbacks.call, driver.call):
-                call(f"on_{self._prefix}_epoch_end")
+                call(f"on_{self.prefix}_epoch_end")
                 logged = logbook.reduce(self._stage, logged)
-            driver.emit(f"on_{self._prefix}_end")
+            driver.emit(f"on_{self.prefix}_end")
             logbook.reset(self._stage)
             if self._stage == "test":
                 driver.tear_down("test")
