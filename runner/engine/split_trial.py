@@ -93,6 +93,10 @@ class SplitTrial:
             has_statistics = not layer.training and getattr(layer, "running_mean", 0) is not None
             if "BatchNorm" in type(layer).__name__ and not has_statistics:
                 return f"{path} is a batch norm, which scales each row by the others"
+            # Hugging Face's routing loss may be too small for the trial to measure.
+            is_weighted = self.trains and getattr(layer, "router_aux_loss_coef", 0)
+            if is_weighted and getattr(getattr(layer, "config", None), "output_router_logits", 0):
+                return f"{path} balances its experts by a loss across rows"
         few, many = (take_rows(batch, rows, range(min(n, rows))) for n in (size, 2 * size))
         tallies, metrics = self._changed(few, has_failed=False), self._metrics()
         for name in tallies if self.trains else ():

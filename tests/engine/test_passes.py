@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -179,6 +180,10 @@ class Normalised(torch.autograd.Function):
     backward = staticmethod(lambda _, gradient: gradient / gradient.norm())
 
 
+class Experts(nn.Identity):
+    router_aux_loss_coef, config = 0.001, SimpleNamespace(output_router_logits=True)
+
+
 def carrying(task, output, y):
     task.carried = output
     return F.cross_entropy(output, y)
@@ -188,6 +193,7 @@ def carrying(task, output, y):
     ("middle", "loss_of", "cause"),
     [
         (nn.BatchNorm1d(8), None, "model.middle is a batch norm"),
+        (Experts(), None, "balances its experts"),
         (Centred(), None, "the loss differs"),
         (Counting(), None, "each pass changes model.middle.calls"),
         (None, lambda _, out, y: F.cross_entropy(out, y, reduction="sum"), "the loss differs"),
