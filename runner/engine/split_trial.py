@@ -95,13 +95,14 @@ class SplitTrial:
                 return f"{path} is a batch norm, which scales each row by the others"
             # Hugging Face's routing loss may be too small for the trial to measure.
             is_weighted = self.trains and getattr(layer, "router_aux_loss_coef", 0)
-            if is_weighted and getattr(getattr(layer, "config", None), "output_router_logits", 0):
+            config = getattr(layer, "config", None)
+            if is_weighted and getattr(config, "output_router_logits", False):
                 return f"{path} balances its experts by a loss across rows"
         few, many = (take_rows(batch, rows, range(min(n, rows))) for n in (size, 2 * size))
         tallies, metrics = self._changed(few, has_failed=False), self._metrics()
-        for name in tallies if self.trains else ():
-            if not (self.counts_once and name in metrics):
-                return f"each pass changes {name}"
+        for path in tallies if self.trains else ():
+            if not (self.counts_once and path in metrics):
+                return f"each pass changes {path}"
         if failed and (names := self._changed(many, has_failed=True)):
             return f"the pass that failed had changed {names[0]}"
         # Two rows without a backward pass fit where one row with it does.
@@ -206,8 +207,8 @@ class SplitTrial:
             kept = {name: held.get(name) for name in tallies}
             kept |= {f"evaluators.{key}": state for key, state in scores.state_dict().items()}
             kept |= getattr(self.task, "trial_totals", dict)()
-            for name, value in kept.items():
-                found[name], found[f"the length of {name}"] = _sum_and_count(value, walk)
+            for name, holder in kept.items():
+                found[name], found[f"the length of {name}"] = _sum_and_count(holder, walk)
             for name, weight in weights.items():
                 if (gradient := weight.grad) is not None:
                     sample = gradient.to_dense().flatten()[

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 from runner.common.files.addresses import with_addresses
 from runner.common.secrets import is_credential
@@ -61,7 +60,7 @@ def rerun(
         warnings = folder.read_record()["rerun"]["doubts"]
     same = _same_weights(old.folder, folder) if result.status.is_done else None
     for name, each in ((old.folder.shown, old.result()), ("the rerun", result)):
-        rows = cast(dict[str, int], (each or {}).get("passes", {})).get("training")
+        rows = getattr(each, "passes", {}).get("training")
         if rows and same is False:
             cause = f"Memory ran out in {name}, whose smaller passes round and draw differently."
             warnings = [*warnings, f"{cause} Its size was trainer.micro_batch={rows}."]
