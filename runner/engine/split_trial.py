@@ -94,7 +94,7 @@ class SplitTrial:
             if "BatchNorm" in type(layer).__name__ and not has_statistics:
                 return f"{path} is a batch norm, which scales each row by the others"
             # Hugging Face's routing loss may be too small for the trial to measure.
-            is_weighted = self.trains and getattr(layer, "router_aux_loss_coef", 0)
+            is_weighted = self.trains and getattr(layer, "router_aux_loss_coef", False)
             config = getattr(layer, "config", None)
             if is_weighted and getattr(config, "output_router_logits", False):
                 return f"{path} balances its experts by a loss across rows"
