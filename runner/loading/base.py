@@ -157,9 +157,11 @@ def _stacked(samples: list[Sample]) -> Batch:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError) as error:
+        fix = "Return tensors of one shape, or set loader.collate to a function that pads them."
+        if isinstance(error, TypeError):
+            fix = "Convert that to a tensor, in your Dataset or in a loader.collate function."
         raise DataError(
-            f"The samples of a batch can't be stacked: {str(error).splitlines()[0]}\n"
-            "Return tensors of one shape, or set loader.collate to a function that pads them."
+            f"The samples of a batch can't be stacked: {str(error).splitlines()[0]}\n{fix}"
         ) from None
 
 

@@ -66,6 +66,5 @@ def test_check_gpu_names_a_missing_gpu_or_package(monkeypatch):
 def test_check_gpu_passes_on_the_stand_in(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [SCRIPT, "--stand-in", "tests"])
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'not (ddp or compiled or tf32 or resumed or frozen)'")
     assert runpy.run_path(SCRIPT)["main"]() == 0
     assert re.search(r"Device tests \| passed \| \d+ passed", capsys.readouterr().out)

@@ -146,3 +146,12 @@ def test_splits_are_disjoint_stratified_and_folds_cover_every_row():
     assert np.bincount(labels[parts["test"]]).tolist() == [15, 4, 1]
     folds = [SplitPlan(folds=5, fold=fold).split(200, labels)["val"] for fold in range(5)]
     assert sorted(np.concatenate(folds)) == list(range(200))
+
+
+@pytest.mark.parametrize(
+    ("samples", "fix"),
+    [([torch.ones(2), torch.ones(3)], "pads them"), ([object(), object()], "Convert that")],
+)
+def test_samples_that_cannot_be_stacked_get_the_advice_that_fits(samples, fix):
+    with pytest.raises(ValueError, match=fix):
+        make_loader(Subset(samples, [0, 1]), LoadOptions(2)).sample()
