@@ -141,6 +141,7 @@ class Uploader:
     def close(self, is_discarded: bool) -> None:
         """Upload the last lines of the log, or take back a run that never began, and let go."""
         self._closed.set()
+        self._give_up_at = self._patience = 0  # A round may be waiting for another machine.
         with self._turn:
             has_trained = any(map(_is_tensors, self.copy.files))
             if self._is_new and (is_discarded or not self.copy.files) and not has_trained:
