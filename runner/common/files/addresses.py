@@ -52,9 +52,9 @@ def with_addresses(value: T) -> T:
     if isinstance(value, list):
         return cast(T, list(map(with_addresses, value)))
     if isinstance(value, dict):
-        items = [(with_addresses(key), with_addresses(each)) for key, each in value.items()]
         (same_kind := copy.copy(value)).clear()
-        same_kind.update(items)
+        for key, each in value.items():
+            same_kind[with_addresses(key)] = with_addresses(each)
         return cast(T, same_kind)
     return value
 
