@@ -13,7 +13,7 @@ from runner.common import findings
 from runner.common.files.addresses import address_of, is_address, local_copy, with_addresses
 from runner.common.files.paths import local_path
 from runner.common.words import argument
-from runner.errors import RunnerError, UserError, closest, warn
+from runner.errors import RunnerError, StoreError, UserError, closest, warn
 from runner.store import places
 from runner.store.bucket import fetch_runs
 from runner.store.places import RUNS, folders_here, folders_under, is_folder, is_run_or_sweep
@@ -162,12 +162,13 @@ def with_copies(names: Sequence[str], need: Need) -> list[str]:
 
 def current_folders(need: Need = "records") -> list[Path]:
     """The runs and sweeps of the working folder. Those in buckets are as they are there now."""
-    folders = folders_here()
     try:
-        return [each for each in fetch_runs(folders, need) if is_run_or_sweep(each)]
-    except RunnerError as error:
-        warn(f"The runs in buckets are left out. {error}")
-        return [each for each in folders if not address_of(each)]
+        return [each for each in fetch_runs(folders_here(), need) if is_run_or_sweep(each)]
+    except RunnerError as error:  # A list that lacks some runs would give a wrong best or mean.
+        raise StoreError(
+            f"Some runs that were started here are in a bucket. {error}\n"
+            "Name a folder, as in `runner ls runs`, or forget them with `runner cache --prune`."
+        ) from None
 
 
 def _with_trials(folders: list[Path]) -> list[Path]:

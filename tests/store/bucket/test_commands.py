@@ -91,6 +91,14 @@ def test_rm_takes_only_the_run_and_forgets_its_copy(project, bucket):
     assert bucket.names("run/checkpoints/") == ["step-00000045.safetensors"]
 
 
+def test_a_list_stops_rather_than_leave_out_runs_that_it_cannot_reach(project, bucket):
+    project.run("train", *QUICK, f"run.dir={bucket / 'run'}")
+    bucket.proxy.fault = lambda *_: "403"
+    assert "runner cache --prune" in project.run("ls", code=1).err
+    project.run("cache", "--prune")
+    assert project.run("ls", "--json").json == []
+
+
 def _is_later(bucket, key, other):
     """Write `key`, and tell whether the store's clock has passed the time of `other`."""
     bucket.put(key, b"mine")
