@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NoReturn
 
 PROJECT = """
 import random
@@ -141,6 +142,22 @@ def _wait(process: subprocess.Popen[str], condition: Callable[[], bool]) -> None
         time.sleep(0.001)
 
 
+def compare(bench: Any, expected: dict[str, object], kills: int) -> NoReturn:
+    """Complete runs until there have been `kills`, and exit with 1 if any differs."""
+    runs = different = 0
+    while bench.kills < kills:
+        runs += 1
+        bench.complete(f"run{runs}", workers=2 * (runs % 2), until_kills=kills)
+        found = bench.outcome(f"run{runs}")
+        wrong = [name for name in expected if found[name] != expected[name]]
+        different += bool(wrong)
+        verdict = f"DIFFERS in {', '.join(wrong)}" if wrong else "identical"
+        print(f"run {runs}: {verdict}; {bench.kills} kills so far", flush=True)
+    print(", ".join(f"{way}: {count}" for way, count in bench.tally.most_common()))
+    print(f"{bench.kills} kills in {runs} runs, {different} differ from the unbroken run")
+    sys.exit(1 if different else 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
@@ -151,18 +168,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), options.epochs, options.seed, options.device)
         bench.complete("unbroken", workers=0, until_kills=0)
-        expected, runs, different = bench.outcome("unbroken"), 0, 0
-        while bench.kills < options.kills:
-            runs += 1
-            bench.complete(f"run{runs}", workers=2 * (runs % 2), until_kills=options.kills)
-            found = bench.outcome(f"run{runs}")
-            wrong = [name for name in expected if found[name] != expected[name]]
-            different += bool(wrong)
-            verdict = f"DIFFERS in {', '.join(wrong)}" if wrong else "identical"
-            print(f"run {runs}: {verdict}; {bench.kills} kills so far", flush=True)
-    print(", ".join(f"{way}: {count}" for way, count in bench.tally.most_common()))
-    print(f"{bench.kills} kills in {runs} runs, {different} differ from the unbroken run")
-    sys.exit(1 if different else 0)
+        compare(bench, bench.outcome("unbroken"), options.kills)
 
 
 if __name__ == "__main__":

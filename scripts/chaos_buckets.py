@@ -147,18 +147,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, seaweed(Path(folder)) as port:
         bench = Bench(Path(folder), port, options.epochs, options.seed)
         bench.local.complete("unbroken", workers=0, until_kills=0)
-        expected, runs, different = bench.described("unbroken"), 0, 0
-        while bench.kills < options.kills:
-            runs += 1
-            bench.complete(f"run{runs}", workers=2 * (runs % 3 == 0), until_kills=options.kills)
-            found = bench.outcome(f"run{runs}")
-            wrong = [name for name in expected if found[name] != expected[name]]
-            different += bool(wrong)
-            verdict = f"DIFFERS in {', '.join(wrong)}" if wrong else "identical"
-            print(f"run {runs}: {verdict}; {bench.kills} kills so far", flush=True)
-    print(", ".join(f"{what}: {count}" for what, count in bench.tally.most_common()))
-    print(f"{bench.kills} kills in {runs} runs, {different} differ from the unbroken run")
-    sys.exit(1 if different else 0)
+        chaos.compare(bench, bench.described("unbroken"), options.kills)
 
 
 if __name__ == "__main__":
